@@ -5,6 +5,7 @@ from types import ModuleType
 
 from bci_helpers import simulate
 from bci_helpers.analysis import estimate
+from bci_helpers.book.studies import simulation_study, stored_study
 from bci_helpers.data import DataUnavailableError, load
 from bci_helpers.effect import Effect, compare
 from bci_helpers.errors import (
@@ -25,7 +26,6 @@ from bci_helpers.models.base import Fit, LinearFit
 from bci_helpers.models.fitting import fit
 from bci_helpers.sensitivity.bias import adjust_for_bias, tipping_point
 from bci_helpers.sensitivity.bound import Confounding, confounding
-from bci_helpers.study import simulation_study, stored_study
 
 __all__ = [
     "Balance",

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bci_helpers import tables
-from bci_helpers.blocks import Array
+from bci_helpers.core import tables
+from bci_helpers.core.blocks import Array
 from bci_helpers.effect import Analysis, Effect
 from bci_helpers.errors import (
     OverlapError,

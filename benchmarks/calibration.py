@@ -18,7 +18,7 @@ from scipy.stats import chisquare
 from store import store
 
 import bci_helpers as bci
-from bci_helpers.blocks import Array
+from bci_helpers.core.blocks import Array
 
 REPLICATES = 1000
 SIZES = (30, 200)

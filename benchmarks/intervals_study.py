@@ -19,8 +19,8 @@ from peers import double_ml, zepid_estimate
 from store import store
 
 import bci_helpers as bci
+from bci_helpers.book.studies import Estimator
 from bci_helpers.simulate import Simulated
-from bci_helpers.study import Estimator
 
 DESIGNS = [
     "orihara",

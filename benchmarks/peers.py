@@ -8,8 +8,8 @@ from statistics import NormalDist
 import numpy as np
 import pandas as pd
 
+from bci_helpers.core.tables import is_binary
 from bci_helpers.simulate import Simulated
-from bci_helpers.tables import is_binary
 
 
 @dataclass(frozen=True)

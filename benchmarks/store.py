@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from bci_helpers import study
+from bci_helpers.book import studies
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -18,9 +18,9 @@ def store(name: str, table: pd.DataFrame) -> Path:
     rows = table.reset_index(named).to_csv(
         index=False, float_format="%.6g", na_rep="nan", lineterminator="\n"
     )
-    study.RESULTS.mkdir(exist_ok=True)
-    path = study.RESULTS / f"{name}.csv"
-    header = study.COMMAND_PREFIX + " ".join(command.splitlines())
+    studies.RESULTS.mkdir(exist_ok=True)
+    path = studies.RESULTS / f"{name}.csv"
+    header = studies.COMMAND_PREFIX + " ".join(command.splitlines())
     path.write_text(f"{header}\n{rows}", encoding="utf-8", newline="\n")
     return path
 

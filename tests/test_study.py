@@ -11,8 +11,9 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from bci_helpers import simulate, study
-from bci_helpers.study import simulation_study, stored_study
+from bci_helpers import simulate
+from bci_helpers.book import studies as study
+from bci_helpers.book.studies import simulation_study, stored_study
 
 SMALL = partial(simulate.orihara, 20)
 
@@ -113,7 +114,7 @@ def test_it_runs_unchanged_on_dask():
 )
 def test_the_bar_shows_only_where_wanted(terminal, progress, disable, shown, monkeypatch):
     monkeypatch.setenv("TQDM_DISABLE", disable)
-    monkeypatch.setattr("bci_helpers.progress.PATIENCE", 0)
+    monkeypatch.setattr("bci_helpers.core.progress.PATIENCE", 0)
     monkeypatch.delitem(sys.modules, "ipykernel", raising=False)  # nbval imports it
     stream = io.StringIO()
     stream.isatty = lambda: terminal
@@ -125,8 +126,8 @@ def test_the_bar_shows_only_where_wanted(terminal, progress, disable, shown, mon
 def test_a_stored_table_comes_back_with_its_command(tmp_path, monkeypatch):
     script = tmp_path / "make.py"
     script.write_text(
-        "import pathlib, pandas as pd, bci_helpers.study, store as module\n"
-        "bci_helpers.study.RESULTS = module.ROOT = pathlib.Path(__file__).resolve().parent\n"
+        "import pathlib, pandas as pd, bci_helpers.book.studies, store as module\n"
+        "bci_helpers.book.studies.RESULTS = module.ROOT = pathlib.Path(__file__).resolve().parent\n"
         "table = pd.DataFrame({'estimator': ['None', '#2'], 'bias': [0.25, None], 'errors': ''})\n"
         "module.store('trial', table.set_index('estimator'))\n"
     )

@@ -19,7 +19,7 @@ def have_originals() -> bool:
     if data.using_stand_ins():
         return False
     try:
-        for name in data.tables.STAND_INS:
+        for name in data.readers.STAND_INS:
             data.load(name)
     except data.DataUnavailableError:
         return False

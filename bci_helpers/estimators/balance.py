@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from bci_helpers import tables
-from bci_helpers.blocks import Array, Block, sum_blocks
+from bci_helpers.core import tables
+from bci_helpers.core.blocks import Array, Block, sum_blocks
 from bci_helpers.errors import CollapseError, choose
 from bci_helpers.estimators.estimands import ESTIMANDS, members, row_weights
 from bci_helpers.estimators.inputs import Propensity, read_propensity

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from bci_helpers.blocks import Array, bootstrap_weights, stack_blocks
+from bci_helpers.core.blocks import Array, bootstrap_weights, stack_blocks
+from bci_helpers.core.progress import progress_bar
 from bci_helpers.effect import Effect
 from bci_helpers.errors import BalanceError, CollapseError, listing
 from bci_helpers.estimators.balance import check_weights
@@ -18,7 +19,6 @@ from bci_helpers.models.families import FAMILIES, INVERSE_LINKS
 from bci_helpers.models.fitting import check_draws
 from bci_helpers.models.glm import LINK_SLOPE
 from bci_helpers.models.newton import minimise
-from bci_helpers.progress import progress_bar
 
 LINK_FAMILIES = {"identity": "gaussian", "logit": "bernoulli", "log": "poisson"}
 MAX_GAP = 0.01  # the imbalance, in SDs, above which a balancing problem counts as unsolved

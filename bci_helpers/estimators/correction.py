@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from bci_helpers.blocks import Array, bootstrap_weights, sum_blocks
+from bci_helpers.core.blocks import Array, bootstrap_weights, sum_blocks
 from bci_helpers.effect import Effect
 from bci_helpers.estimators.balance import check_weights
 from bci_helpers.estimators.estimands import check_request, members, take_contrast

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bci_helpers.blocks import Array
+from bci_helpers.core.blocks import Array
 from bci_helpers.errors import choose, listing
 
 ESTIMANDS = ("ate", "att", "atc", "ato")

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bci_helpers import tables
-from bci_helpers.blocks import Array, Block
+from bci_helpers.core import tables
+from bci_helpers.core.blocks import Array, Block
 from bci_helpers.errors import ConvergenceError, TableError, choose
 from bci_helpers.estimators.estimands import row_weights
 from bci_helpers.models.base import Fit, LinearFit, check_same_rows

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.special import logit
 
-from bci_helpers.blocks import Array
+from bci_helpers.core.blocks import Array
 from bci_helpers.errors import OverlapError
 from bci_helpers.estimators.estimands import members
 

@@ -6,8 +6,8 @@ from typing import Any, overload
 import numpy as np
 import pandas as pd
 
-from bci_helpers import tables
-from bci_helpers.blocks import Array, bootstrap_weights, stack_blocks, sum_blocks
+from bci_helpers.core import tables
+from bci_helpers.core.blocks import Array, bootstrap_weights, stack_blocks, sum_blocks
 from bci_helpers.effect import Effect
 from bci_helpers.errors import TableError, choose
 from bci_helpers.estimators.estimands import check_request, members, take_contrast

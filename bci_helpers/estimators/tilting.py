@@ -8,7 +8,7 @@ import pandas as pd
 from scipy.optimize import brentq
 from scipy.special import softmax
 
-from bci_helpers.blocks import Array, stack_blocks, sum_blocks
+from bci_helpers.core.blocks import Array, stack_blocks, sum_blocks
 from bci_helpers.effect import Effect
 from bci_helpers.errors import CollapseError, choose
 from bci_helpers.estimators.balance import check_weights

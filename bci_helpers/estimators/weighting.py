@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from bci_helpers import tables
-from bci_helpers.blocks import Array, Block, sum_blocks
+from bci_helpers.core import tables
+from bci_helpers.core.blocks import Array, Block, sum_blocks
 from bci_helpers.effect import Effect
 from bci_helpers.errors import choose
 from bci_helpers.estimators.balance import check_weights

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pandas as pd
 
-from bci_helpers.blocks import Array
+from bci_helpers.core.blocks import Array
 from bci_helpers.models.design import check_size, independent_columns
 from bci_helpers.models.families import FAMILIES
 from bci_helpers.models.newton import minimise

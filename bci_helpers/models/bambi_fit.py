@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from bci_helpers import tables
+from bci_helpers.core import tables
 from bci_helpers.errors import ConvergenceError, choose
 from bci_helpers.models.base import LinearFit
 from bci_helpers.models.design import Design, parse

@@ -11,15 +11,15 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from bci_helpers import tables
-from bci_helpers.blocks import Array, Block, stack_blocks
+from bci_helpers.core import tables
+from bci_helpers.core.blocks import Array, Block, stack_blocks
+from bci_helpers.core.progress import progress_bar
 from bci_helpers.errors import TableError, choose
 from bci_helpers.models.additive import AdditiveBasis, fit_additive
 from bci_helpers.models.base import Fit, check_same_rows
 from bci_helpers.models.design import Design, check_size
 from bci_helpers.models.families import expit
 from bci_helpers.models.forest import Forests, Sampler, as_dataset
-from bci_helpers.progress import progress_bar
 
 SCREENING_ROUNDS = 2
 MAX_ROWS = 1_000_000

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import pandas as pd
 
-from bci_helpers import tables
-from bci_helpers.blocks import Array, Block, stack_blocks, sum_blocks
+from bci_helpers.core import tables
+from bci_helpers.core.blocks import Array, Block, stack_blocks, sum_blocks
 from bci_helpers.errors import TableError
 from bci_helpers.models.design import MAX_CELLS, Design
 from bci_helpers.models.families import INVERSE_LINKS

@@ -12,7 +12,7 @@ from formulae.categorical import ENCODINGS
 from formulae.environment import Environment
 from scipy.linalg import solve_triangular
 
-from bci_helpers.blocks import Array, stack_blocks
+from bci_helpers.core.blocks import Array, stack_blocks
 from bci_helpers.errors import TableError
 
 MAX_CELLS = 100_000_000

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import logit, ndtr
 
-from bci_helpers.blocks import Array
+from bci_helpers.core.blocks import Array
+from bci_helpers.core.tables import is_binary
 from bci_helpers.errors import TableError, choose
-from bci_helpers.tables import is_binary
 
 type Cumulant = Callable[[Array], tuple[Array, Array, Array]]
 """b(η) and its first two derivatives, for a log likelihood of the form y·η − b(η)."""

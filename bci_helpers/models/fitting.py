@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from scipy.linalg import block_diag
 
-from bci_helpers import tables
-from bci_helpers.blocks import Array
+from bci_helpers.core import tables
+from bci_helpers.core.blocks import Array
 from bci_helpers.errors import ConvergenceError, TableError, choose
 from bci_helpers.models import laplace
 from bci_helpers.models.base import Fit, LinearFit, Sample

@@ -10,7 +10,7 @@ import numpy as np
 import stochtree
 from scipy.special import ndtr, ndtri
 
-from bci_helpers.blocks import Array
+from bci_helpers.core.blocks import Array
 from bci_helpers.models.additive import fit_additive
 
 TREES_PER_COLUMN, MIN_TREES, MAX_TREES = 4, 20, 50

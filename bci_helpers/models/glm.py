@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from bci_helpers.blocks import Array
+from bci_helpers.core.blocks import Array
 from bci_helpers.errors import choose
 from bci_helpers.models.design import Design, invert
 from bci_helpers.models.families import FAMILIES

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from scipy.special import softmax
 
-from bci_helpers.blocks import Array, sum_blocks
+from bci_helpers.core.blocks import Array, sum_blocks
 from bci_helpers.errors import ConvergenceError
 from bci_helpers.models.base import Sample
 from bci_helpers.models.families import FAMILIES

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bci_helpers.blocks import Array, stack_blocks
+from bci_helpers.core.blocks import Array, stack_blocks
 from bci_helpers.models.families import Cumulant
 
 TOLERANCE = 1e-9  # on the squared Newton decrement, which is in units of log likelihood

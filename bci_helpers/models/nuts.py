@@ -9,12 +9,12 @@ import nutpie
 import pymc as pm
 import pytensor.tensor as pt
 
+from bci_helpers.core.progress import wanted
 from bci_helpers.errors import ConvergenceError
 from bci_helpers.models.base import Sample
 from bci_helpers.models.families import FAMILIES
 from bci_helpers.models.glm import GLM
 from bci_helpers.models.sampling import diagnose_chains
-from bci_helpers.progress import wanted
 
 CHAINS = 4
 MAX_RHAT = 1.01

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from bci_helpers.blocks import Array
+from bci_helpers.core.blocks import Array
 
 
 def draw_prior(prior: Any, size: int, seed: Any) -> Array:

@@ -1,6 +1,6 @@
 """Plots in one colour-blind-safe style. Each takes an optional ``ax`` and returns it."""
 
-from bci_helpers.plot.design import dag, diagnostics, love, mirror
+from bci_helpers.plot.checks import dag, diagnostics, love, mirror
 from bci_helpers.plot.effects import forest, posterior, prior, tilt, unit_effects
 from bci_helpers.plot.sensitivity import contour
 from bci_helpers.plot.style import COLOURS, use_style

@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from scipy.stats import gaussian_kde, norm
 
-from bci_helpers.blocks import Array
+from bci_helpers.core.blocks import Array
 from bci_helpers.effect import Effect
 from bci_helpers.models.sampling import draw_prior
 from bci_helpers.plot.style import COLOURS, axes, literal

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from bci_helpers.blocks import Array
+from bci_helpers.core.blocks import Array
 from bci_helpers.effect import Effect
 from bci_helpers.estimators.inputs import generator
 from bci_helpers.models.sampling import draw_prior

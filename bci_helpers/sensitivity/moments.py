@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bci_helpers.blocks import Array
+from bci_helpers.core.blocks import Array
+from bci_helpers.core.tables import read_exposure
 from bci_helpers.effect import Analysis
 from bci_helpers.estimators.estimands import members, row_weights
 from bci_helpers.models.additive import (
@@ -13,7 +14,6 @@ from bci_helpers.models.additive import (
     fit_additive,
     numeric_columns,
 )
-from bci_helpers.tables import read_exposure
 
 FOLDS = 10
 

@@ -76,7 +76,7 @@ def test_a_misspelt_name_gets_the_nearest():
 
 def test_loading_an_installed_table_imports_nothing_heavy():
     code = (
-        "import sys; from bci_helpers import data, published, study; data.load('nhefs');"
+        "import sys; from bci_helpers import data, published; data.load('nhefs');"
         "print({'pooch', 'joblib', 'statsmodels', 'scipy.stats'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

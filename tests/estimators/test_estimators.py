@@ -8,7 +8,7 @@ from scipy.optimize import root
 from scipy.special import expit
 
 import bci_helpers as bci
-from bci_helpers import blocks
+from bci_helpers.core import blocks
 from bci_helpers.estimators import bootstrap
 from bci_helpers.estimators.inputs import generator, read_pair
 

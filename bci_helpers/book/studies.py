@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from bci_helpers.core.progress import progress_bar
 from bci_helpers.errors import choose
-from bci_helpers.progress import progress_bar
 from bci_helpers.simulate import Simulated
 
 RESULTS = Path(__file__).parent / "results"

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import infer_dtype, is_integer_dtype
 
-from bci_helpers.blocks import Array
+from bci_helpers.core.blocks import Array
 from bci_helpers.errors import TableError, choose, listing
 
 MAX_LEVELS = 100
@@ -110,6 +110,11 @@ class Arms:
 
     name: str
     treated: Array
+    labels: tuple[Any, ...] = (0, 1)
+
+    @property
+    def codes(self) -> Array:
+        return self.treated.astype(int)
 
     def assign(self, frame: pd.DataFrame, source: pd.DataFrame, arm: int) -> pd.DataFrame:
         """Put every row of ``frame`` in one arm, spelt as ``source`` spells it."""
@@ -137,7 +142,9 @@ def read_arms(values: pd.Series, treated: Any = None) -> Arms:
             f"with treated=, as in treated={levels[1]!r}."
         )
     level = match_level(values, 1 if treated is None else treated)
-    return Arms(values.name, (values == level).to_numpy())
+    return Arms(
+        values.name, (values == level).to_numpy(), (*(x for x in levels if x != level), level)
+    )
 
 
 def read_numbers(values: pd.Series, role: str) -> Array:

@@ -1,0 +1,1 @@
+"""What keeps the book honest: its claims, published numbers and stored studies."""

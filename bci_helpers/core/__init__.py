@@ -1,0 +1,1 @@
+"""The study, the estimand and the doubly robust score, which every estimator shares."""

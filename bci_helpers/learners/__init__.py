@@ -1,0 +1,1 @@
+"""Cross-fitted machine learning for the default of `estimate`."""
