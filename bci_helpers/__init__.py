@@ -4,7 +4,7 @@ from importlib import import_module
 from types import ModuleType
 
 from bci_helpers import simulate
-from bci_helpers.analysis import estimate
+from bci_helpers.analysis.estimate import estimate
 from bci_helpers.book.studies import simulation_study, stored_study
 from bci_helpers.data import DataUnavailableError, load
 from bci_helpers.effect import Effect, compare
@@ -15,16 +15,19 @@ from bci_helpers.errors import (
     OverlapError,
     TableError,
 )
-from bci_helpers.estimators.balance import Balance, balance
+from bci_helpers.diagnostics.balance import Balance
+from bci_helpers.estimators.balancing import balance
+from bci_helpers.estimators.pooling import pool
+from bci_helpers.estimators.liao_zigler import liao_zigler
 from bci_helpers.estimators.bootstrap import balanced_bootstrap
 from bci_helpers.estimators.correction import one_step
 from bci_helpers.estimators.standardisation import g_computation, unit_effects
 from bci_helpers.estimators.tilting import entropic_tilting
-from bci_helpers.estimators.weighting import iptw, liao_zigler
+from bci_helpers.estimators.weighting import iptw
 from bci_helpers.models.bambi_fit import from_bambi
 from bci_helpers.models.base import Fit, LinearFit
 from bci_helpers.models.fitting import fit
-from bci_helpers.sensitivity.bias import adjust_for_bias, tipping_point
+from bci_helpers.sensitivity.bias import adjust_for_bias, e_value, tipping_point
 from bci_helpers.sensitivity.bound import Confounding, confounding
 
 __all__ = [
@@ -44,6 +47,7 @@ __all__ = [
     "balanced_bootstrap",
     "compare",
     "confounding",
+    "e_value",
     "entropic_tilting",
     "estimate",
     "fit",
@@ -53,6 +57,7 @@ __all__ = [
     "liao_zigler",
     "load",
     "one_step",
+    "pool",
     "simulate",
     "simulation_study",
     "stored_study",

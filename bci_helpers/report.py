@@ -1,11 +1,11 @@
-"""An `Effect` in words."""
+"""A result in words."""
 
 import textwrap
-from math import floor, log10
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from math import floor, isnan, log10
 
-if TYPE_CHECKING:
-    from bci_helpers.effect import Effect
+from bci_helpers.diagnostics.balance import WELL_BALANCED, Balance
+from bci_helpers.result import Result
 
 WHOM = {
     "ate": "everyone",
@@ -15,54 +15,78 @@ WHOM = {
     "temm": "a row with typical covariates",
     "cate": "a row with the given covariates",
 }
-CAUTIONS = {
-    "g-computation": "This method uses no weights; those above only describe the data.",
-    "Liao-Zigler": "This SD is not the sampling error, and can be far above or below it.",
-}
+ORDER = "Effect Estimand Method Arms Bias Models Design Missing Overlap Balance Caution Assumes"
 FRAGILE_SHARE = 0.1
-FEW_ROWS = 20
-WELL_BALANCED = 0.1
 
 
-def report(effect: "Effect") -> str:
+def report(effect: Result) -> str:
     """Describe an effect; for one from `estimate`, also its overlap, balance and assumptions."""
-    decimals = max(0, 1 - floor(log10(effect.sd))) if effect.sd > 1e-12 * abs(effect.mean) else 2
-    mean, sd, lower, upper = (
-        f"{value:,.{decimals}f}" for value in (effect.mean, effect.sd, *effect.interval())
-    )
+    lower, upper = effect.interval()
+    number = _formatter(min(effect.sd, lower) if effect.null else effect.sd, effect.mean)
     spread, interval = ("SD", "credible") if effect.is_posterior else ("SE", "confidence")
+    spread = "the median" if effect.by_median else f"{spread} {number(effect.sd)}"
     scope = "" if effect.averages_over == "profile" else f" in the {effect.averages_over}"
     subset = f", where {effect.subset}" if effect.subset else ""
     lines = {
-        "Effect": f"{mean} ({spread} {sd}), 95% {interval} interval {lower} to {upper}",
-        "Estimand": f"Treated versus untreated, for {WHOM[effect.estimand]}{scope}{subset}",
+        "Effect": f"{number(effect.mean)} ({spread}), 95% {interval} interval {number(lower)} to "
+        f"{number(upper)}",
+        "Estimand": f"{effect.comparison}, for {WHOM[effect.estimand]}{scope}{subset}",
         "Method": f"{effect.method} ({effect.kind}), {effect.rows:,} rows",
+        "Arms": "\n".join(_arms(effect)),
+        **effect.notes,
     }
     if (bias := effect.diagnostics.get("bias")) is not None:
-        scale, digits = ("", decimals) if effect.null == 0 else (" on the log scale", 3)
+        show, scale = ("{:z,.3f}".format, " on the log scale") if effect.null else (number, "")
         lines["Bias"] = (
-            f"An assumed bias with mean {bias.mean():z,.{digits}f} and SD "
-            f"{bias.std():,.{digits}f}{scale} has been subtracted."
+            f"An assumed bias with mean {show(bias.mean())} and SD {show(bias.std())}{scale} has "
+            "been subtracted. It is assumed to be all the confounding that is left."
         )
-    if effect.analysis is not None:
-        lines |= _checks(effect)
-    wrapped = (
-        textwrap.fill(text, 80, initial_indent=f"  {name:<10}", subsequent_indent=" " * 12)
-        for name, text in lines.items()
-    )
-    return "\n".join([effect.label, *wrapped])
+    if effect.source is not None and effect.balance is not None:
+        checks = _checks(effect.balance, effect.source.study.randomised)
+        checks["Caution"] = f"{lines.get('Caution', '')} {checks.get('Caution', '')}".strip()
+        lines |= checks
+    return "\n".join([effect.label, *(_wrap(name, lines[name]) for name in _ordered(lines))])
 
 
-def _checks(effect: "Effect") -> dict[str, str]:
-    assert effect.analysis is not None and effect.balance is not None
-    balance, ess = effect.balance, effect.balance.ess
-    lines = {
-        "Overlap": (
+def _ordered(lines: dict[str, str]) -> list[str]:
+    return [name for name in ORDER.split() if lines.get(name)]
+
+
+def _wrap(heading: str, text: str) -> str:
+    """Set paragraphs beside their heading, 80 characters wide."""
+    wrapped = [line for part in text.splitlines() for line in textwrap.wrap(part, 68)]
+    return f"  {heading:<10}" + ("\n" + " " * 12).join(wrapped)
+
+
+def _formatter(error: float, value: float) -> Callable[[float], str]:
+    """Round to two significant figures of the error."""
+    decimals = max(0, 1 - floor(log10(error))) if error > 1e-12 * abs(value) else 2
+    return lambda number: f"{number:z,.{min(decimals, 12)}f}"
+
+
+def _arms(effect: Result) -> list[str]:
+    summaries = list(effect.arm_summaries.values())
+    if not summaries:
+        return []
+    number = _formatter(max(arm["sd"] for arm in summaries), summaries[0]["mean"])
+    lines = []
+    for label, arm in effect.arm_summaries.items():
+        events = "" if isnan(arm["events"]) else f", {arm['events']:,.0f} events"
+        lines.append(
+            f"{label}: {arm['rows']:,} rows{events}, mean {number(arm['mean'])} "
+            f"({number(arm['lower'])} to {number(arm['upper'])})"
+        )
+    return lines
+
+
+def _checks(balance: Balance, randomised: bool) -> dict[str, str]:
+    ess, lines = balance.ess, {}
+    if not randomised:
+        lines["Overlap"] = (
             f"Rows with no counterpart in the other arm: {balance.unsupported:,}. Weighted, the "
             f"{ess.n['treated']:,} treated rows count as {ess.ess['treated']:,.0f} and the "
             f"{ess.n['control']:,} untreated as {ess.ess['control']:,.0f}."
         )
-    }
     if not balance.table.empty:
         before, after = balance.table["before"].abs(), balance.table["after"].abs()
         verdict = (
@@ -71,25 +95,14 @@ def _checks(effect: "Effect") -> dict[str, str]:
             else f"Some gaps remain over {WELL_BALANCED}, the largest in {after.idxmax()}, so the "
             "models' form matters more."
         )
+        weighted = f"and {after.max():.2f} SD after weighting. {verdict}"
         lines["Balance"] = (
-            f"The largest covariate gap between the arms is {before.max():.2f} SD, and "
-            f"{after.max():.2f} SD after weighting. {verdict}"
+            f"The largest covariate gap between the arms is {before.max():.2f} SD, "
+            + ("which randomisation leaves to chance." if randomised else weighted)
         )
-    cautions = [CAUTIONS[effect.method]] if effect.method in CAUTIONS else []
     if ((ess.ess < FRAGILE_SHARE * ess.n) & (ess.ess < ess.n.min())).any():
-        cautions.append(
-            "A small part of one arm carries its weight, so the result is fragile. See whether "
-            'other methods, more draws and estimand="ato" agree.'
+        lines["Caution"] = (
+            "A small part of one arm carries its weight, so the result leans on a few rows. See "
+            'whether other methods and estimand="ato" agree.'
         )
-    if ess.n.min() < FEW_ROWS:
-        cautions.append(f"With only {ess.n.min()} rows in an arm, the interval may be too narrow.")
-    if cautions:
-        lines["Caution"] = " ".join(cautions)
-    covariates = ", ".join(effect.analysis.covariates) or "nothing"
-    removes = "leaves just this bias" if "bias" in effect.diagnostics else "removes all confounding"
-    lines["Assumes"] = (
-        f"Adjusting for {covariates} {removes}; no covariate is caused by the "
-        "treatment; and one row's treatment does not affect another's outcome. The data cannot "
-        "check these."
-    )
     return lines

@@ -10,7 +10,8 @@ from bci_helpers.book import published
 from bci_helpers.data import load
 from bci_helpers.errors import choose
 from bci_helpers.estimators.standardisation import g_computation
-from bci_helpers.estimators.weighting import iptw, liao_zigler
+from bci_helpers.estimators.weighting import iptw
+from bci_helpers.estimators.liao_zigler import liao_zigler
 from bci_helpers.models.base import LinearFit
 from bci_helpers.models.fitting import fit
 from bci_helpers.models.glm import Prior
@@ -101,7 +102,7 @@ def _horan(example: str, **options: Any) -> Results:
 
 def _wilson(example: str, **options: Any) -> Results:
     model = fit_model(example, **options)
-    modes = model.table[["gender", "msm", "ethnicgrp", "partners"]].mode().iloc[0]
+    modes = model.problem.table[["gender", "msm", "ethnicgrp", "partners"]].mode().iloc[0]
     p0, p1 = model.predict(pd.DataFrame({"tx": [0, 1], "agez": 0.0, **modes})).T
     ate = g_computation(model, "tx")
     effects = {"ate": ate, "p0": p0, "p1": p1}
@@ -130,8 +131,9 @@ def _nhefs(example: str, **options: Any) -> Results:
     weighted = iptw(fit_model("nhefs_propensity", **options), "wt82_71", se="sandwich")
     outcome = fit_model("nhefs_outcome", **options)
     # The textbook standardises a least-squares fit, which we make on the Bayesian model's design.
-    least_squares = np.linalg.lstsq(outcome.design.matrix(outcome.data), outcome.y)[0]
-    quitting, smoking = (outcome.design.matrix(outcome.data.assign(qsmk=a)) for a in (1, 0))
+    design, data = outcome.problem.design, outcome.problem.data
+    least_squares = np.linalg.lstsq(design.matrix(data), outcome.problem.y)[0]
+    quitting, smoking = (design.matrix(data.assign(qsmk=a)) for a in (1, 0))
     return {
         "iptw": weighted.mean,
         "sandwich_se": weighted.sd,

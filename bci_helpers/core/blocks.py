@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 
 type Array = NDArray[Any]
-type Block = Callable[[slice], Array]
-"""A function from a slice of rows to the values for those rows, usually rows × draws."""
+type Block = Callable[[Any], Array]
+"""A function from some rows (a slice, or positions) to their values, usually rows × draws."""
 
 BLOCK_CELLS = 2**17  # 1 MB of floats: a block and its temporaries stay in the CPU's cache
 BLOCKS_PER_THREAD = 4  # fewer do not repay starting a thread
@@ -25,23 +25,6 @@ def sum_blocks(block: Block, length: int, width: int) -> Array:
 def stack_blocks(block: Block, length: int, width: int) -> Array:
     """Concatenate ``block`` over slices of ``range(length)``, along the first axis."""
     return np.concatenate(_run(lambda share: np.concatenate([*map(block, share)]), length, width))
-
-
-def bootstrap_weights(rng: np.random.Generator, width: int) -> Block:
-    """Return the slices of an endless matrix of unit exponentials with ``width`` columns.
-
-    Normalised, they are the Bayesian bootstrap's flat Dirichlet weights. Each slice jumps to its
-    own place in one random stream, so neither block size nor thread order changes a weight.
-    """
-    seed = np.random.SeedSequence(int(rng.integers(2**63)))
-
-    def block(rows: slice) -> Array:
-        stream = np.random.PCG64(seed).advance(rows.start * width)
-        weights = np.random.Generator(stream).random((rows.stop - rows.start, width))
-        np.subtract(1, weights, out=weights)
-        return np.negative(np.log(weights, out=weights), out=weights)
-
-    return block
 
 
 def _run(work: Callable[[list[slice]], Array], length: int, width: int) -> list[Any]:

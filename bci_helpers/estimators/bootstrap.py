@@ -1,33 +1,44 @@
-"""Bayesian bootstraps that refit both models under every set of Dirichlet weights."""
+"""Bayesian bootstraps that refit their models under every set of Dirichlet weights."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from bci_helpers.core.blocks import Array, bootstrap_weights, stack_blocks
-from bci_helpers.core.progress import progress_bar
-from bci_helpers.effect import Effect
-from bci_helpers.errors import BalanceError, CollapseError, listing
-from bci_helpers.estimators.balance import check_weights
-from bci_helpers.estimators.estimands import check_request, members, row_weights, take_contrast
-from bci_helpers.estimators.inputs import Outcome, Propensity, fixed_design, generator, read_pair
-from bci_helpers.estimators.overlap import check_overlap
+from bci_helpers.core.seeds import entropy
+from bci_helpers.core.blocks import Array
+from bci_helpers.core.estimand import Estimand
+from bci_helpers.core.limits import check_draws
+from bci_helpers.core.score import Sums
+from bci_helpers.core.study import Study
+from bci_helpers.diagnostics.balance import check_collapse, measure
+from bci_helpers.diagnostics.overlap import check_overlap
+from bci_helpers.errors import BalanceError, listing
+from bci_helpers.estimators.findings import Draws, Effects, Finding, to_effects
+from bci_helpers.estimators.inputs import (
+    Propensity,
+    check_estimable,
+    counterfactuals,
+    read_request,
+    require_fit,
+)
+from bci_helpers.estimators.refit import (
+    OutcomeRegression,
+    Refit,
+    Refitted,
+    Regression,
+    Resampler,
+    fixed_design,
+    refuse_swamped,
+    require_regression,
+)
 from bci_helpers.models.base import Fit
 from bci_helpers.models.design import orthogonalise
-from bci_helpers.models.families import FAMILIES, INVERSE_LINKS
-from bci_helpers.models.fitting import check_draws
-from bci_helpers.models.glm import LINK_SLOPE
-from bci_helpers.models.newton import minimise
+from bci_helpers.models.problem import Problem
 
-LINK_FAMILIES = {"identity": "gaussian", "logit": "bernoulli", "log": "poisson"}
+DRAWS = 2000
 MAX_GAP = 0.01  # the imbalance, in SDs, above which a balancing problem counts as unsolved
 MAX_UNBALANCED_SHARE = 0.05
-PILOT_DRAWS = 60
-JACKKNIFE_GROUPS = 1000  # with more rows than this, or than draws, rows are left out in groups
-
-type Refit = Callable[[Array], Array]
-"""From draws × rows of weights to draws × (control mean, treated mean, worst imbalance)."""
+PILOT_DRAWS = 60  # enough to give up early on a problem that is plainly unsolvable
 
 
 def balanced_bootstrap(
@@ -37,19 +48,26 @@ def balanced_bootstrap(
     estimand: str = "ate",
     contrast: str = "difference",
     balance: bool = True,
-    draws: int = 2000,
+    draws: int = DRAWS,
+    population: bool = True,
+    by: str | None = None,
+    control: Any = None,
+    treated: Any = None,
+    cluster: str | None = None,
+    weights: str | None = None,
     seed: Any = None,
-) -> Effect:
+) -> Effects:
     r"""Refit both models under Dirichlet weights, with weights that balance the covariates.
 
     For each draw :math:`\xi`, each arm's weights :math:`\xi_i \{1 + \exp(-x_i'a)\}` are solved so
     that its covariate means equal the whole sample's (inverse probability tilting; Graham, Pinto
     & Egel, 2012). The outcome is fitted in each arm under those weights and averaged over the
     sample. The plain Bayesian bootstrap is too narrow in small samples, so the draws are then
-    stretched to the jackknife's SD. This combination is ours.
+    stretched to the jackknife's SD and stabilised as in `one_step`. This combination is ours.
 
-    Only the formulas and rows of the two fits are used, not their priors or draws. A binary or
-    count outcome's slopes are shrunk by `fit`'s weak default prior, which keeps them finite.
+    Only the formulas and rows of the two fits are used, not their priors or draws. The slopes of a
+    risk, count or cost are shrunk by a weak prior, which keeps them finite. If the outcome was
+    fitted with ``missing="at_random"``, it is each arm's observed rows that are balanced.
 
     Parameters
     ----------
@@ -60,16 +78,18 @@ def balanced_bootstrap(
     contrast : {"difference", "ratio", "odds_ratio"}
         How to compare the arms' means.
     balance : bool
-        False gives the method of Saarela, Belzile & Stephens (2016): both models refitted
-        under the weights, the augmented weighting estimator, and no stretch.
+        False gives the method of Saarela, Belzile & Stephens (2016), for two arms and complete
+        outcomes: both models refitted, the augmented weighting estimator, and no stretch.
     draws : int
         The number of bootstrap draws.
+    population, by, control, treated, cluster, weights
+        As for `estimate`. By default the weights are those that the models were fitted with.
     seed : int, optional
         By default it follows from the fits' seeds.
 
     Returns
     -------
-    Effect
+    Effect or dict of Effect
         Its ``diagnostics`` hold the ``stretch`` and the number of ``unbalanced_draws``, in which
         balance was only approximate. They are kept, and may be at most 5% of the draws.
 
@@ -80,185 +100,175 @@ def balanced_bootstrap(
     CollapseError
         If a few draws are so wild that the SD exceeds the 95% interval's length.
     """
-    model, design = read_pair(outcome, propensity)
-    check_request("balanced_bootstrap", estimand, contrast, model.binary)
     check_draws(draws)
-    check_overlap(estimand, design.treated, design.log_odds)
-    rng = generator(seed, "balanced_bootstrap", outcome, propensity)
-    rows = len(outcome.y)
-    refit, weights = (_balanced if balance else _augmented)(model, design, estimand)
-    measured = check_weights(design, estimand, weights)
-    groups = rng.permutation(rows) % min(draws, JACKKNIFE_GROUPS)
-    count = int(groups.max()) + 1 if balance else 0
+    for role, fit in {"outcome": outcome, "propensity": propensity}.items():
+        require_fit(fit, role)
+        require_regression(fit, "balanced_bootstrap", logit_only=fit is propensity and not balance)
+    request = read_request(
+        "balanced_bootstrap",
+        outcome,
+        propensity,
+        estimand=estimand,
+        contrast=contrast,
+        population=population,
+        by=by,
+        control=control,
+        treated=treated,
+        cluster=cluster,
+        weights=weights,
+    )
+    study, seeds = request.study, entropy(seed, "balanced_bootstrap", outcome, propensity)
+    central = Propensity(propensity, study.arm.values).central()
+    method, findings = balance_and_refit if balance else augment_and_refit, []
+    for each in request.estimands:
+        check_overlap(study, each, central)
+        models = outcome.problem, outcome.scale, propensity.problem
+        findings.append(method(study, each, *models, central, draws, seeds))
+    return to_effects(study, findings, one_arm=request.one_arm)
 
-    with progress_bar(draws + count, "bootstrap") as bar:
 
-        def run(make_weights: Callable[[slice], Array], length: int) -> Array:
-            def block(part: slice) -> Array:
-                bar.update(part.stop - part.start)
-                return refit(make_weights(part))
+def balance_and_refit(
+    study: Study,
+    estimand: Estimand,
+    outcome: Problem,
+    link: str,
+    propensity: Problem,
+    log_probabilities: Array,
+    draws: int,
+    seed: Any,
+) -> Finding:
+    """Run the balanced bootstrap. ``log_probabilities`` serve only to describe the overlap."""
+    refit = balanced_refit(study, estimand, outcome, link, propensity)
+    resampler = Resampler(study, estimand, refit, seed)
+    weights = resampler.whole.weights[0]
 
-            # Long tables still get several draws a block, so that each pass over them does more.
-            return stack_blocks(block, length, min(2 * rows, max(8192, rows // 16))).T
-
-        xi = bootstrap_weights(rng, rows)
-        first = run(xi, PILOT_DRAWS)
-        _count_unbalanced(first[2], 3 * MAX_UNBALANCED_SHARE, design, estimand)  # give up early
-        rest = run(
-            lambda part: xi(slice(part.start + PILOT_DRAWS, part.stop + PILOT_DRAWS)),
-            draws - PILOT_DRAWS,
-        )
-        control, treated, gaps = np.hstack([first, rest])
-        effects, diagnostics = take_contrast(contrast, control, treated), {}
-        if (
-            effects.std()
-            > np.ptp(np.quantile(effects, [0.025, 0.975]))
-            > 1e-9 * abs(effects.mean())
-        ):
-            raise CollapseError(
-                "The weights have collapsed in some bootstrap draws, which swamp the rest. "
-                "Simplify the propensity model, or use one_step."
+    def require_balance(imbalance: Array, tolerated: float) -> None:
+        if (count := np.sum(~(imbalance <= MAX_GAP))) > tolerated * len(imbalance):
+            when = f"in {count:,} of {len(imbalance):,} draws" if tolerated else "by any weights"
+            names = _furthest_apart(study, estimand, propensity, None if tolerated else weights)
+            raise BalanceError(
+                f"The arms cannot be balanced for the {estimand.name.upper()} {when}. The "
+                f"covariates furthest apart are {listing(names)}. Merge rare categories, use fewer "
+                "terms, or use one_step."
             )
-        if balance:
-            unbalanced = _count_unbalanced(gaps, MAX_UNBALANCED_SHARE, design, estimand)
-            left_out = run(lambda part: 1.0 * (groups != np.arange(count)[part, None]), count)
-            jackknife = take_contrast(contrast, *left_out[:2])
-            effects, stretch = _stretch(effects, jackknife, contrast)
-            diagnostics = {"stretch": stretch, "unbalanced_draws": unbalanced}
-    method = "balanced bootstrap" if balance else "Bayesian bootstrap"
-    return Effect.from_draws(
-        effects,
-        diagnostics=diagnostics,
-        balance=measured,
-        **model.describe(method, estimand, contrast, "population"),
+
+    require_balance(resampler.whole.imbalance, 0)
+    check_collapse(study, estimand, weights)
+    pilot, first_gaps = resampler.draw(0, PILOT_DRAWS)
+    require_balance(first_gaps, 3 * MAX_UNBALANCED_SHARE)
+    rest, other_gaps = resampler.draw(PILOT_DRAWS, draws)
+    imbalance = np.concatenate([first_gaps, other_gaps])
+    require_balance(imbalance, MAX_UNBALANCED_SHARE)
+
+    sums = Sums(*np.concatenate([pilot, rest], axis=1))
+    refuse_swamped(sums.augmented())
+    means, stretch = resampler.stabilise(sums)
+    return Finding(
+        estimand,
+        Draws(means),
+        "balanced bootstrap",
+        balance=measure(study, estimand, log_probabilities, weights),
+        diagnostics={
+            "stretch": float(stretch.max()),
+            "unbalanced_draws": int(np.sum(imbalance > MAX_GAP)),
+        },
     )
 
 
-class _Regression:
-    """A weighted regression that is refitted many times, each from the full sample's solution."""
-
-    def __init__(self, matrix: Array, link: str, ridge: float = 1e-6) -> None:
-        self.matrix = matrix
-        self.cumulant = FAMILIES[LINK_FAMILIES[link]].cumulant
-        # The columns are standardised, so one ridge suits them all; the intercept is left free.
-        self.precision = ridge * np.diag(np.ptp(matrix, axis=0) > 1e-9)
-        self.start, self.hessian = np.zeros(matrix.shape[1]), None
-
-    def __call__(self, weights: Array, target: Array) -> Array:
-        problem = self.matrix, self.cumulant, weights, target, self.precision
-        theta, hessian = minimise(*problem, self.start, near=self.hessian)
-        if self.hessian is None:
-            self.start, self.hessian = theta[0], hessian[0]
-        return theta
-
-
-def _outcome_regression(
-    model: Outcome, matrix: Array, rows: Array
-) -> Callable[[Array, Array], Array]:
-    """Return a function that fits the outcome on some rows and predicts a design matrix."""
-    link, rate = model.fit.link, model.rate
-    origin, unit = (rate.mean(), rate.std()) if link == "identity" else (0, 1)
-    unit = rate.mean() if link == "log" else unit
-    regression = _Regression(matrix[rows], link, 1e-6 if link == "identity" else LINK_SLOPE**-2)
-    scaled = matrix[rows] * ((rate[rows] - origin) / unit)[:, None]
-
-    def fit_and_predict(weights: Array, new: Array) -> Array:
-        return origin + unit * INVERSE_LINKS[link](regression(weights, weights @ scaled) @ new.T)
-
-    return fit_and_predict
+def augment_and_refit(
+    study: Study,
+    estimand: Estimand,
+    outcome: Problem,
+    link: str,
+    propensity: Problem,
+    log_probabilities: Array,
+    draws: int,
+    seed: Any,
+) -> Finding:
+    """Run the bootstrap of Saarela, Belzile and Stephens."""
+    if study.shape[1] > 2 or not study.observed.all():
+        raise ValueError("balance=False cannot take three or more arms, or missing=.")
+    weights = study.weight.values * estimand.held_weights(study.arm.values, log_probabilities)
+    check_collapse(study, estimand, weights)
+    refit = pooled_refit(study, estimand, outcome, link, fixed_design(propensity))
+    sums, _ = Resampler(study, estimand, refit, seed).draw(0, draws)
+    refuse_swamped(sums.augmented())
+    balance = measure(study, estimand, log_probabilities, weights)
+    return Finding(estimand, Draws(sums.augmented()), "Bayesian bootstrap", balance=balance)
 
 
-def _balanced(model: Outcome, design: Propensity, estimand: str) -> tuple[Refit, Array]:
-    """Set up the balanced estimator, and return it with the full sample's weights."""
-    covariates = orthogonalise(fixed_design(design.fit, "balanced_bootstrap", ["logit", "probit"]))
-    inside = members(estimand, design.treated)
-    arms = []
-    for arm, frame in enumerate(model.counterfactuals()):
-        rows = design.treated == arm
-        matrix = orthogonalise(
-            fixed_design(model.fit, "balanced_bootstrap", [*LINK_FAMILIES], frame)
-        )
-        tilt = _Regression(covariates[rows], "log", 1e-4) if inside[~rows].any() else None
-        arms.append((rows, tilt, matrix[inside], _outcome_regression(model, matrix, rows)))
-
-    def arm_weights(xi: Array, rows: Array, tilt: _Regression | None) -> tuple[Array, Array]:
-        """Count an arm's rows for themselves, if they are members, and for the other arm's."""
-        own = xi[:, rows]
-        if tilt is None:
-            return own, np.zeros(len(xi))
-        target = xi[:, ~rows] @ covariates[~rows]
-        stand_in = own * tilt.cumulant(tilt(own, target) @ tilt.matrix.T)[1]
-        gap = np.abs(stand_in @ tilt.matrix - target).max(axis=1) / xi[:, inside].sum(axis=1)
-        return own * inside[rows] + stand_in, gap
-
-    def refit(xi: Array) -> Array:
-        means, gaps, target = [], [], xi[:, inside]
-        for rows, tilt, matrix, regression in arms:
-            weights, gap = arm_weights(xi, rows, tilt)
-            means.append(np.vecdot(target, regression(weights, matrix)) / target.sum(axis=1))
-            gaps.append(gap)
-        return np.column_stack([*means, np.maximum(*gaps)])
-
-    equal, weights = np.ones((1, len(inside))), np.empty(len(inside))
-    for rows, tilt, _, _ in arms:
-        weights[rows] = arm_weights(equal, rows, tilt)[0][0]
-    if not refit(equal)[0, 2] <= MAX_GAP:
-        raise _balance_error(design, estimand, weights, "by any weights")
-    return refit, weights
+def standardise_and_refit(
+    study: Study, estimand: Estimand, outcome: Problem, link: str, draws: int, seed: Any
+) -> Finding:
+    """Run g-computation under the bootstrap, which honours clusters and sampling weights."""
+    resampler = Resampler(study, estimand, pooled_refit(study, estimand, outcome, link), seed)
+    means, _ = resampler.stabilise(resampler.draw(0, draws)[0])
+    return Finding(estimand, Draws(means), "g-computation with a Bayesian bootstrap")
 
 
-def _augmented(model: Outcome, design: Propensity, estimand: str) -> tuple[Refit, None]:
-    """Set up the augmented weighting estimator on two weighted maximum-likelihood fits."""
-    treated = design.treated
-    propensity = _Regression(fixed_design(design.fit, "balanced_bootstrap", ["logit"]), "logit")
-    matrices = [
-        fixed_design(model.fit, "balanced_bootstrap", [*LINK_FAMILIES], frame)
-        for frame in model.counterfactuals()
-    ]
-    observed, both = np.where(treated[:, None], *matrices[::-1]), np.vstack(matrices)
-    regression = _outcome_regression(model, observed, np.ones_like(treated))
-    inside = members(estimand, treated)
+def balanced_refit(
+    study: Study, estimand: Estimand, outcome: Problem, link: str, propensity: Problem
+) -> Refit:
+    """In each arm, solve for balancing weights and then fit the outcome under them."""
+    covariates = orthogonalise(fixed_design(propensity))
+    inside = estimand.members(study.arm.values)
+    frames = counterfactuals(outcome, study, estimand.arms)
+    parts = []
+    for arm, design in zip(estimand.arms, fixed_design(outcome, frames), strict=True):
+        rows, matrix = (study.arm.values == arm) & study.observed, orthogonalise(design)
+        tilt = Regression(covariates[rows], "log", 1e-4) if inside[~rows].any() else None
+        parts.append((rows, tilt, matrix, OutcomeRegression(study, link, matrix, rows)))
 
-    def refit(xi: Array) -> Array:
-        alpha = propensity(xi, xi[:, treated] @ propensity.matrix[treated])
-        weights = xi * row_weights(estimand, treated, propensity.matrix @ alpha.T).T
-        totals = [
-            (xi * fitted) @ inside + (weights * (model.rate - fitted)) @ (treated == arm)
-            for arm, fitted in enumerate(np.split(regression(xi, both), 2, axis=1))
-        ]
-        return np.column_stack([*(totals / (xi @ inside)), np.zeros(len(xi))])
+    def refit(xi: Array, share: Array) -> Refitted:
+        means, weights, imbalance = [], np.zeros_like(xi), np.zeros(len(xi))
+        target = share @ covariates
+        for rows, tilt, matrix, regression in parts:
+            # A row of the target population stands for itself. It also stands in, by a weight of
+            # exp(x'a), for the part of the target that was not observed in its arm.
+            own = xi[:, rows]
+            final = own * inside[rows]
+            if tilt is not None:
+                unseen = target - final @ tilt.matrix
+                stand_in = own * tilt.cumulant(tilt.solve(own, unseen) @ tilt.matrix.T)[1]
+                gap = np.abs(stand_in @ tilt.matrix - unseen).max(axis=1) / share.sum(axis=1)
+                final, imbalance = final + stand_in, np.maximum(imbalance, gap)
+            weights[:, rows] = final
+            means += regression.predict(weights, matrix)
+        return Refitted(means, weights, imbalance)
 
-    refit(np.ones((1, len(treated))))
-    return refit, None
-
-
-def _count_unbalanced(gaps: Array, most: float, design: Propensity, estimand: str) -> int:
-    count = int((gaps > MAX_GAP).sum())
-    if count > most * len(gaps):
-        raise _balance_error(design, estimand, None, f"in {count:,} of {len(gaps):,} draws")
-    return count
-
-
-def _stretch(draws: Array, jackknife: Array, contrast: str) -> tuple[Array, float]:
-    """Give the draws the jackknife's SD, on the log scale for a ratio."""
-    if contrast != "difference":
-        stretched, stretch = _stretch(np.log(draws), np.log(jackknife), "difference")
-        return np.exp(stretched), stretch
-    stretch = np.sqrt(len(jackknife) - 1) * jackknife.std() / draws.std() if np.ptp(draws) else 1
-    return draws.mean() + stretch * (draws - draws.mean()), float(stretch)
+    return refit
 
 
-def _balance_error(
-    design: Propensity, estimand: str, weights: Array | None, when: str
-) -> BalanceError:
-    """Name the propensity's columns that stay furthest apart."""
-    treated, matrix = design.treated, design.fit.design.fixed(design.fit.data)
-    weights = np.ones(len(treated)) if weights is None else weights
-    target = matrix[members(estimand, treated)].mean(axis=0)
-    means = np.array([np.average(matrix[arm], 0, weights[arm]) for arm in (treated, ~treated)])
-    gaps = np.abs(means - target).max(axis=0) / np.where(np.ptp(matrix, 0), matrix.std(0), np.inf)
-    names = [design.fit.design.labels[j] for j in np.argsort(-gaps) if gaps[j] >= gaps.max() / 3]
-    return BalanceError(
-        f"The arms cannot be balanced for the {estimand.upper()} {when}. The covariates furthest "
-        f"apart are {listing(names)}. Merge rare categories, use fewer terms, or use one_step."
-    )
+def pooled_refit(
+    study: Study, estimand: Estimand, outcome: Problem, link: str, for_arm: Array | None = None
+) -> Refit:
+    """Fit one outcome model to all arms and, given its design, a logistic propensity."""
+    check_estimable(outcome, study, estimand)
+    frames = [outcome.data, *counterfactuals(outcome, study, estimand.arms)]
+    as_observed, *under_each_arm = fixed_design(outcome, frames)
+    regression = OutcomeRegression(study, link, as_observed, study.observed)
+    propensity = None if for_arm is None else Regression(for_arm, "logit")
+    arm = study.arm.values
+
+    def refit(xi: Array, share: Array) -> Refitted:
+        weights = xi * study.observed
+        if propensity is not None:
+            slopes = propensity.solve(xi, (xi * arm) @ propensity.matrix)
+            weights *= estimand.weights(arm, (propensity.matrix @ slopes.T)[None]).T
+        return Refitted(regression.predict(xi, *under_each_arm), weights, np.zeros(len(xi)))
+
+    return refit
+
+
+def _furthest_apart(
+    study: Study, estimand: Estimand, propensity: Problem, weights: Array | None
+) -> list[str]:
+    """Name the propensity's columns in which an arm differs most from the target population."""
+    matrix, arm = propensity.design.fixed(propensity.data), study.arm.values
+    weights = study.weight.values if weights is None else weights
+    target = np.average(matrix, 0, study.weight.values * estimand.members(arm))
+    means = np.array([np.average(matrix, 0, weights * (arm == each)) for each in estimand.arms])
+    spread = np.where(np.ptp(matrix, axis=0) > 0, matrix.std(axis=0), np.inf)
+    gaps = np.abs(means - target).max(axis=0) / spread
+    labels = propensity.design.labels
+    return [labels[column] for column in np.argsort(-gaps) if gaps[column] >= gaps.max() / 3]

@@ -1,15 +1,28 @@
-"""The one-step posterior correction, which makes any pair of posteriors doubly robust."""
+"""The one-step correction, which makes any pair of models doubly robust."""
 
 from math import ceil
 from typing import Any
 
 import numpy as np
 
-from bci_helpers.core.blocks import Array, bootstrap_weights, sum_blocks
-from bci_helpers.effect import Effect
-from bci_helpers.estimators.balance import check_weights
-from bci_helpers.estimators.estimands import check_request, members, take_contrast
-from bci_helpers.estimators.inputs import generator, read_pair
+from bci_helpers.core.seeds import entropy
+from bci_helpers.core.blocks import Array, Block
+from bci_helpers.core.estimand import Estimand
+from bci_helpers.core.score import drawn_sums, held_sums
+from bci_helpers.core.stabilise import Evidence, stabilised_means
+from bci_helpers.core.study import Study
+from bci_helpers.diagnostics.balance import check_collapse, measure
+from bci_helpers.diagnostics.overlap import check_overlap
+from bci_helpers.estimators.findings import Draws, Effects, Finding, independent, to_effects
+from bci_helpers.estimators.inputs import (
+    Propensity,
+    check_estimable,
+    counterfactuals,
+    read_request,
+    require_fit,
+)
+from bci_helpers.learners.nuisance import dropout_weights
+from bci_helpers.learners.stack import Chances, Outcomes
 from bci_helpers.models.base import Fit
 
 MIN_DRAWS = 4000  # a shorter posterior is reused under fresh bootstrap weights
@@ -22,8 +35,15 @@ def one_step(
     estimand: str = "ate",
     contrast: str = "difference",
     hold_propensity: bool = False,
+    stabilise: bool = True,
+    population: bool = True,
+    by: str | None = None,
+    control: Any = None,
+    treated: Any = None,
+    cluster: str | None = None,
+    weights: str | None = None,
     seed: Any = None,
-) -> Effect:
+) -> Effects:
     r"""Correct each posterior draw by its influence function (Yiu et al., 2025).
 
     With flat Dirichlet weights :math:`\xi`, a draw of the ATE is
@@ -32,12 +52,14 @@ def one_step(
         \qquad h_i = A_i / e_i - (1 - A_i) / (1 - e_i).
 
     Nothing is refitted, so it suits BART. If one of two parametric models is wrong, the result is
-    centred but too wide.
+    centred but too wide. An outcome model fitted with ``missing="at_random"`` also gets weights
+    for dropout.
 
     Parameters
     ----------
     outcome, propensity : Fit
-        Models of the outcome and of the treatment, fitted to the same rows.
+        Models of the outcome and of the treatment, fitted to the same rows. For a randomised
+        trial, the second is ``fit("treatment ~ 1", data)``.
     estimand : {"ate", "att", "atc", "ato"}
         Whom to average over. The propensity defines the ATO, which therefore needs it to be right.
     contrast : {"difference", "ratio", "odds_ratio"}
@@ -45,8 +67,19 @@ def one_step(
     hold_propensity : bool
         Use the propensity's central estimate in every draw. This variant is ours. It removes the
         noise that an uncertain propensity adds to the weights.
+    stabilise : bool
+        Apply our three repairs for small samples: normalised weights on the outcome's own scale,
+        half a row of prior data in each arm, and Student's t tails. False gives the formula above
+        exactly, which is too sure of itself when events or clusters are few.
+    population, by, control, treated, cluster, weights
+        As for `estimate`. By default the weights are those that the models were fitted with.
     seed : int, optional
         By default it follows from the fits' seeds.
+
+    Returns
+    -------
+    Effect or dict of Effect
+        A dictionary with ``by`` or with three or more arms.
 
     Raises
     ------
@@ -55,36 +88,109 @@ def one_step(
     ConvergenceError
         If BART's chains disagree about the effect.
     """
-    model, design = read_pair(outcome, propensity)
-    check_request("one_step", estimand, contrast, model.binary)
-    balance = check_weights(design, estimand)
-    rng = generator(seed, "one_step", outcome, propensity)
-    size, treated, rate = outcome.n_draws, design.treated, model.rate
-    repeats = ceil(MIN_DRAWS / size)
-    means = [outcome.mean(frame) for frame in model.counterfactuals()]
-    drawn_weights = None if hold_propensity else design.paired(size, rng).weights(estimand)
-    bootstrap = bootstrap_weights(rng, size * repeats)
-    inside = members(estimand, treated)[:, None].astype(float)
-
-    def block(rows: slice) -> Array:
-        weights = balance.weights[rows, None] if drawn_weights is None else drawn_weights(rows)
-        share = weights**2 if estimand == "ato" else inside[rows]  # (A − e)² for the ATO
-        xi = bootstrap(rows).reshape(-1, repeats, size)
-        terms = []
-        for arm, mean in enumerate(means):
-            fitted, observed = mean(rows), treated[rows] == arm
-            corrected = share * fitted
-            corrected[observed] += weights[observed] * (rate[rows, None] - fitted)[observed]
-            terms.append(corrected)
-        terms.append(np.broadcast_to(share, terms[0].shape))
-        return np.array([np.einsum("irs,is->rs", xi, term).T.ravel() for term in terms])
-
-    sums = sum_blocks(block, len(rate), size * max(1, repeats // 4))
-    draws = take_contrast(contrast, *sums[:2] / sums[2])
-    method = "one-step correction" + ", propensity held" * hold_propensity
-    return Effect.from_draws(
-        draws,
-        diagnostics=model.check_chains(draws),
-        balance=balance,
-        **model.describe(method, estimand, contrast, "population"),
+    require_fit(outcome, "outcome")
+    require_fit(propensity, "propensity")
+    request = read_request(
+        "one_step",
+        outcome,
+        propensity,
+        estimand=estimand,
+        contrast=contrast,
+        population=population,
+        by=by,
+        control=control,
+        treated=treated,
+        cluster=cluster,
+        weights=weights,
     )
+    study, seeds = request.study, entropy(seed, "one_step", outcome, propensity)
+    model = Propensity(propensity, study.arm.values)
+    findings = [
+        correct_posterior(study, each, outcome, model, seeds, hold_propensity, stabilise)
+        for each in request.estimands
+    ]
+    return to_effects(study, findings, one_arm=request.one_arm)
+
+
+def correct_posterior(
+    study: Study,
+    estimand: Estimand,
+    outcome: Fit,
+    propensity: Propensity,
+    seed: Any,
+    hold_propensity: bool = False,
+    stabilise: bool = True,
+) -> Finding:
+    """Score every draw of the outcome model."""
+    central, followed = propensity.central(), dropout_weights(study)
+    check_overlap(study, estimand, central, propensity.fit.overfits)
+    check_estimable(outcome.problem, study, estimand)
+    final = study.weight.values * followed * estimand.held_weights(study.arm.values, central)
+    check_collapse(study, estimand, final)
+
+    rng, size = np.random.default_rng(seed), outcome.n_draws
+    if hold_propensity:
+        weights = _held_by_chain(propensity, estimand, size)
+    else:
+        weights = propensity.paired(size, rng).weights(estimand)
+    means = [outcome.mean(each) for each in counterfactuals(outcome.problem, study, estimand.arms)]
+    repeats = ceil(MIN_DRAWS / size)
+    sums, fitted = drawn_sums(
+        study, estimand, means, weights, followed, study.bootstrap(rng), size, repeats
+    )
+    if stabilise:
+        values = stabilised_means(sums, Evidence.weigh(study, estimand, final, fitted), rng)
+    else:
+        values = sums.augmented()
+    return Finding(
+        estimand,
+        Draws(values, outcome.check),
+        "stabilised " * stabilise + "one-step correction" + ", propensity held" * hold_propensity,
+        balance=measure(study, estimand, central, final),
+    )
+
+
+def correct_predictions(
+    study: Study,
+    estimand: Estimand,
+    outcomes: Outcomes,
+    chances: Chances,
+    followed: Array,
+    draws: int,
+    seed: Any,
+) -> Finding:
+    """Score cross-fitted predictions, and add the learners' disagreement about the result."""
+    arm, sampling = study.arm.values, study.weight.values
+    weights = estimand.held_weights(arm, chances.log_probabilities)
+    share, final = sampling * estimand.share(arm, weights), sampling * followed * weights
+    check_collapse(study, estimand, final)
+    evidence = Evidence.weigh(study, estimand, final, outcomes.means[np.arange(len(arm)), arm])
+
+    def adjustment(means: Array) -> Array:
+        return evidence.adjustment(held_sums(study, estimand, means, share, final))
+
+    of_stack = adjustment(outcomes.means)
+    doubts = [
+        np.sqrt(weight) * (adjustment(rival) - of_stack)
+        for rival, weight in zip(outcomes.rivals, outcomes.rival_weights, strict=True)
+    ]
+    rng = np.random.default_rng(seed)
+    sums = held_sums(study, estimand, outcomes.means, share, final, study.bootstrap(rng), draws)
+    return Finding(
+        estimand,
+        Draws(stabilised_means(sums, evidence, rng, doubts), independent),
+        "cross-fitted stack with a one-step correction",
+        balance=measure(study, estimand, chances.raw, final),
+    )
+
+
+def _held_by_chain(propensity: Propensity, estimand: Estimand, draws: int) -> Block:
+    """Hold the weights at the propensity's central estimate.
+
+    Each chain of trees has its own, and lends it to an equal run of the outcome model's draws. So
+    the spread between those runs measures the Monte Carlo error of both models.
+    """
+    chains = np.moveaxis(propensity.central(by_chain=True), 1, 0)
+    held = np.column_stack([estimand.held_weights(propensity.arm, each) for each in chains])
+    chain_of_draw = np.arange(draws) * len(chains) // draws if len(chains) > 1 else [0]
+    return lambda rows: held[rows][:, chain_of_draw]

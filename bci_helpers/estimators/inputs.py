@@ -1,6 +1,6 @@
-"""Reading fits as an outcome model and a propensity, and checking that they belong together."""
+"""Reading fits as an outcome model and a propensity model, and the study behind them."""
 
-import zlib
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,33 +9,47 @@ import pandas as pd
 
 from bci_helpers.core import tables
 from bci_helpers.core.blocks import Array, Block
-from bci_helpers.errors import ConvergenceError, TableError, choose
-from bci_helpers.estimators.estimands import row_weights
-from bci_helpers.models.base import Fit, LinearFit, check_same_rows
-from bci_helpers.models.design import independent_columns, invert
-from bci_helpers.models.families import log_odds
-from bci_helpers.models.sampling import diagnose_chains
-
-MAX_CHAIN_ERROR = 0.2  # in posterior SDs; with four chains, about an R-hat of 1.1
-MAX_EFFECT_RHAT = 1.5
+from bci_helpers.core.estimand import Estimand, read_estimands
+from bci_helpers.core.limits import MAX_LEVELS
+from bci_helpers.core.study import Column, Study, allows_gaps, read_study
+from bci_helpers.errors import OverlapError, TableError, choose, listing
+from bci_helpers.estimators.methods import check_request
+from bci_helpers.learners.nuisance import with_expected_exposure
+from bci_helpers.models.base import Fit, check_same_rows
+from bci_helpers.models.problem import Problem
 
 
 @dataclass(frozen=True, eq=False)
 class Propensity:
-    """A fit read as a model of treatment, with its central log odds for each row."""
+    """A fit read as a model of the treatment."""
 
     fit: Fit
-    treated: Array
-    log_odds: Array
+    arm: Array  # of each row
 
     @property
-    def covariates(self) -> pd.DataFrame:
-        return self.fit.data[list(self.fit.predictors)]
+    def levels(self) -> list[int]:
+        """The fit's own code for each arm."""
+        examples = [np.argmax(self.arm == arm) for arm in range(self.arm.max() + 1)]
+        return self.fit.problem.y[examples].astype(int).tolist()
 
-    def weights(self, estimand: str) -> Block:
+    def central(self, by_chain: bool = False) -> Array:
+        """Return each row's log probability of each arm, at the fit's central estimate."""
+        every = self.fit.central_log_probabilities(self.fit.problem.data, by_chain)
+        return every[..., self.levels]
+
+    def weights(self, estimand: Estimand) -> Block:
         """Return blocks of each row's weight under each posterior draw."""
-        eta, link = self.fit.linear_predictor(self.fit.data), self.fit.link
-        return lambda rows: row_weights(estimand, self.treated[rows], log_odds(eta(rows), link))
+        data, levels = self.fit.problem.data, self.levels
+        if levels == [0, 1]:
+            log_odds = self.fit.log_odds(data)
+            return lambda rows: estimand.weights(self.arm[rows], log_odds(rows)[None])
+        log_probabilities = self.fit.log_probabilities(data)
+
+        def block(rows: Any) -> Array:
+            by_arm = np.moveaxis(log_probabilities(rows), -1, 0)[levels]
+            return estimand.weights(self.arm[rows], by_arm[1:] - by_arm[0])
+
+        return block
 
     def paired(self, draws: int, rng: np.random.Generator) -> "Propensity":
         """Shuffle to ``draws`` draws, independent of an outcome model's even under one seed."""
@@ -44,115 +58,158 @@ class Propensity:
 
 
 @dataclass(frozen=True, eq=False)
-class Outcome:
-    """A fit read as a model of the outcome, with the treatment among its predictors."""
+class Request:
+    """A study, and what is asked of it."""
 
-    fit: Fit
-    arms: tables.Arms
+    study: Study
+    estimands: list[Estimand]
+    one_arm: bool
 
-    @property
-    def rate(self) -> Array:
-        """The observed outcome per unit of exposure."""
-        return self.fit.y / self.fit.exposure
 
-    @property
-    def binary(self) -> bool:
-        return self.fit.exposure_name is None and tables.is_binary(self.fit.y)
+def read_request(
+    method: str,
+    outcome: Fit | Hashable,
+    treatment: Fit | Hashable,
+    *,
+    estimand: str,
+    contrast: str,
+    population: bool,
+    treated: Any = None,
+    control: Any = None,
+    exposure: Hashable = None,
+    missing: str | None = None,
+    weights: Hashable = None,
+    extrapolate: bool = False,
+    **roles: Hashable,
+) -> Request:
+    """Read the study behind an outcome and a treatment, each given as a fit or as a column."""
+    problems = [each.problem for each in (outcome, treatment) if isinstance(each, Fit)]
+    table = problems[0].table
+    if isinstance(treatment, Fit):
+        arms = modelled_arms(treatment, treated, control)
+    else:
+        choose(treatment, problems[0].predictors, "treatment in the outcome model:")
+        arms = tables.read_arms(tables.column(table, treatment), treated, control)
 
-    def counterfactuals(self, frame: pd.DataFrame | None = None) -> list[pd.DataFrame]:
-        """Return the rows (by default the fitted ones) all untreated, then all treated."""
-        frame = self.fit.data if frame is None else frame
-        return [self.arms.assign(frame, self.fit.data, arm) for arm in (0, 1)]
-
-    def describe(self, method: str, estimand: str, contrast: str, over: str) -> dict[str, Any]:
-        """Return the fields by which an `Effect` says what it is."""
-        return {
-            "method": method,
-            "estimand": estimand,
-            "contrast": contrast,
-            "averages_over": over,
-            "treatment": self.arms.name,
-            "outcome": self.fit.response,
-            "exposure": self.fit.exposure_name,
-            "rows": len(self.fit.y),
-        }
-
-    def check_chains(self, draws: Array) -> dict[str, float]:
-        """Judge BART's convergence on the effect itself: trees have no parameters to compare.
-
-        Chains of trees can stay in different modes for any practical length. Pooling them carries
-        that disagreement into the interval, so what must be small is the error of the pooled
-        mean, measured from the spread of the chains' own means.
-        """
-        if self.fit.engine != "bart" or np.ptp(draws) == 0:
-            return {}
-        checks = diagnose_chains(draws, self.fit.chains)
-        means = draws.reshape(self.fit.chains, -1).mean(axis=1)
-        checks["mcse"] = float(means.std(ddof=1) / np.sqrt(len(means)))
-        if checks["mcse"] > MAX_CHAIN_ERROR * draws.std() or checks["rhat"] > MAX_EFFECT_RHAT:
-            raise ConvergenceError(
-                f"BART's chains disagree about the effect (R-hat {checks['rhat']:.2f}). Fit again "
-                "with more draws."
+    if isinstance(outcome, Fit):
+        problem = outcome.problem
+        if isinstance(treatment, Fit):
+            _check_pair(problem, treatment)
+        if problem.transformed and contrast != "difference":
+            raise ValueError(
+                f"A {contrast.replace('_', ' ')} of the means of {problem.response!r} is no ratio "
+                'of outcomes. Model the outcome itself (family="gamma" suits one that is skewed). '
+                "For a logged outcome, exp(difference) is the ratio of geometric means."
             )
-        return checks
+        y = Column(problem.response, outcome_values(outcome))
+        time = Column(problem.exposure_name, problem.exposure)
+    else:
+        named = {} if exposure is None else {"exposure": exposure}
+        tables.check_roles(problems[0].predictors, treatment=arms.name, outcome=outcome, **named)
+        values = tables.column(table, outcome)
+        y = Column(outcome, tables.read_numbers(values, "outcome", allows_gaps(missing)))
+        time = Column(exposure, tables.read_exposure(table, exposure))
+
+    names = (name for each in problems for name in each.predictors if name != arms.name)
+    covariates = tables.clean_table(table, dict.fromkeys(names))
+    if weights is None:  # those that a model was fitted with
+        weights = next((each.weights_name for each in problems if each.weights_name), None)
+    study = read_study(table, arms, y, covariates, time, weights=weights, **roles)
+    if isinstance(outcome, Fit) and outcome.scale == "log":
+        study = replace(study, scale="log")
+    request = make_request(method, study, arms.chosen, estimand, contrast, population, extrapolate)
+    if method == "g_computation":  # which needs no residuals
+        return request
+    return replace(request, study=with_expected_exposure(study))
 
 
-def read_propensity(fit: Fit) -> Propensity:
-    """Check that a fit models a binary treatment."""
-    if _require_fit(fit, "propensity").family != "bernoulli":
+def make_request(
+    method: str,
+    study: Study,
+    chosen: int | None,
+    estimand: str,
+    contrast: str,
+    population: bool,
+    extrapolate: bool = False,
+) -> Request:
+    """Check that the method can answer the question, and that the study has the rows for it."""
+    estimands = read_estimands(study, estimand, contrast, population, chosen)
+    for each in estimands:
+        check_request(method, study, each)
+        if not extrapolate:
+            study.check_arms(each.arms)
+    return Request(study, estimands, one_arm=chosen is not None)
+
+
+def outcome_values(fit: Fit) -> Array:
+    """Return the outcome on the scale of the fit's mean, which numbers ordered levels from 1."""
+    if fit.family == "categorical":
         raise TableError(
-            f"The propensity must model a binary treatment, but {fit.formula!r} is {fit.family}. "
-            "If the treatment has two values other than 0 and 1, fit it with treated=."
+            f"The outcome {fit.problem.response!r} has unordered labels, and so no mean. Model "
+            'whether it takes one of them, or declare an order and use family="ordinal".'
         )
-    return Propensity(fit, fit.y == 1, log_odds(fit.score(fit.data), fit.link))
+    return fit.y
 
 
-def read_outcome(fit: Fit, treatment: str, treated: Any = None) -> Outcome:
-    """Check that a fit has a binary treatment among its predictors."""
-    choose(treatment, _require_fit(fit, "outcome").predictors, "treatment in the outcome model:")
-    return Outcome(fit, tables.read_arms(fit.data[treatment], treated))
+def counterfactuals(
+    problem: Problem, study: Study, arms: tuple[int, ...], frame: pd.DataFrame | None = None
+) -> list[pd.DataFrame]:
+    """Return the rows (by default the fitted ones) with everyone put in each arm in turn."""
+    assignment = tables.Arms(study.arm.name, study.arm.values, study.arm.labels)
+    frame = problem.data if frame is None else frame
+    return [assignment.assign(frame, problem.data, arm) for arm in arms]
 
 
-def read_pair(outcome: Fit, propensity: Fit) -> tuple[Outcome, Propensity]:
+def check_estimable(problem: Problem, study: Study, estimand: Estimand) -> None:
+    """Refuse if the model cannot tell what an arm would do to some of the estimand's rows."""
+    frames = counterfactuals(problem, study, estimand.arms)
+    for arm, frame in zip(estimand.arms, frames, strict=True):
+        unknown = problem.design.inestimable(frame) & estimand.members(study.arm.values)
+        if unknown.any():
+            raise OverlapError(
+                f"The model cannot predict {unknown.sum():,} rows in the {study.arm_name(arm)} "
+                f"arm, which has none like them{_shared_level(study, arm, unknown)}. Merge "
+                "that level with another, leave its rows out, or ask for the ATT or ATC."
+            )
+
+
+def require_fit(fit: Any, role: str) -> None:
+    """Refuse anything but a fit."""
+    if not isinstance(fit, Fit):
+        raise TypeError(f"The {role} must come from fit or from_bambi, not {type(fit).__name__}.")
+
+
+def modelled_arms(propensity: Fit, treated: Any, control: Any) -> tables.Arms:
+    """Check that a fit models a treatment, and read the arms from it."""
+    problem = propensity.problem
+    if propensity.family not in ("bernoulli", "categorical") or not problem.observed.all():
+        raise TableError(
+            f"The propensity must model a binary treatment, but {propensity.formula!r} is "
+            f"{propensity.family}. If the treatment has two values other than 0 and 1, fit it "
+            'with treated=; if it has more, with family="categorical".'
+        )
+    if treated is None and control is None and len(problem.levels) <= 2:
+        return tables.Arms(problem.response, problem.y.astype(int), problem.levels or (0, 1), 1)
+    return tables.read_arms(tables.column(problem.table, problem.response), treated, control)
+
+
+def _check_pair(outcome: Problem, fit: Fit) -> None:
     """Check that two fits describe the same study, row for row."""
-    if (
-        _require_fit(outcome, "outcome").response
-        in _require_fit(propensity, "propensity").predictors
-    ):
+    propensity = fit.problem
+    if outcome.response in propensity.predictors:
         raise TableError(
             f"The outcome {outcome.response!r} is among the propensity's covariates. Remove it, or "
             "check the order of the arguments: the outcome model comes first."
         )
-    model = read_propensity(propensity)
-    check_same_rows(outcome.table, propensity, [outcome.response, *outcome.predictors])
-    return read_outcome(outcome, propensity.response, propensity.treated), model
+    check_same_rows(outcome.table, fit, [outcome.response, *outcome.predictors])
+    choose(propensity.response, outcome.predictors, "treatment in the outcome model:")
 
 
-def fixed_design(
-    fit: Fit, method: str, links: list[str], frame: pd.DataFrame | None = None
-) -> Array:
-    """Return a design for a method that refits the model: the fitted rows' is orthogonal."""
-    if not isinstance(fit, LinearFit) or fit.design.group or fit.link not in links:
-        raise ValueError(
-            f"{method} refits its models, so {fit.formula!r} must be a fixed-effect regression "
-            f"with the link {' or '.join(links)}, not BART or a group-level model. Use one_step."
-        )
-    matrix = fit.design.fixed(fit.data)
-    keep, triangle = independent_columns(matrix, "Intercept" in fit.design.common)
-    return (matrix if frame is None else fit.design.fixed(frame))[:, keep] @ invert(triangle)
-
-
-def generator(seed: Any, method: str, *fits: Fit) -> np.random.Generator:
-    """Seed an estimator from ``seed``, or else from its fits, apart from the fits' own streams."""
-    entropy = (
-        [fit.entropy for fit in fits]
-        if seed is None
-        else [seed, *(fit.fingerprint for fit in fits)]
-    )
-    return np.random.default_rng([*entropy, zlib.crc32(method.encode())])
-
-
-def _require_fit(fit: Any, role: str) -> Fit:
-    if not isinstance(fit, Fit):
-        raise TypeError(f"The {role} must come from fit or from_bambi, not {type(fit).__name__}.")
-    return fit
+def _shared_level(study: Study, arm: int, rows: Array) -> str:
+    """Name the levels, among the marked rows, of the first category that one arm lacks them in."""
+    in_arm = (study.arm.values == arm) & study.observed
+    for name, values in study.covariates.items():
+        absent = values[rows & ~values.isin(values[in_arm])].unique()
+        if len(absent) and values.nunique() <= MAX_LEVELS:
+            return f" ({name!r} is {listing(absent.tolist())})"
+    return ""

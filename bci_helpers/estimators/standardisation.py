@@ -1,30 +1,33 @@
-"""G-computation: predict every row under both treatments, then average within each draw."""
+"""G-computation: predict every row under each treatment, then average within each draw."""
 
 from collections.abc import Mapping
-from typing import Any, overload
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from bci_helpers.core import tables
-from bci_helpers.core.blocks import Array, bootstrap_weights, stack_blocks, sum_blocks
+from bci_helpers.core.seeds import entropy
+from bci_helpers.core.blocks import Array, stack_blocks
+from bci_helpers.core.estimand import Estimand, take_contrast
+from bci_helpers.core.score import Rows
+from bci_helpers.core.study import Study
+from bci_helpers.diagnostics.overlap import check_overlap, screen
 from bci_helpers.effect import Effect
-from bci_helpers.errors import TableError, choose
-from bci_helpers.estimators.estimands import check_request, members, take_contrast
-from bci_helpers.estimators.inputs import Outcome, generator, read_outcome
-from bci_helpers.estimators.overlap import check_overlap
-from bci_helpers.models.additive import screening_log_odds
-from bci_helpers.models.base import DESCRIPTION, Fit, describe
-from bci_helpers.models.design import parse
+from bci_helpers.errors import OverlapError, choose
+from bci_helpers.estimators.findings import Draws, Effects, Finding, to_effects
+from bci_helpers.estimators.inputs import (
+    Request,
+    check_estimable,
+    counterfactuals,
+    read_request,
+    require_fit,
+)
+from bci_helpers.models.base import DESCRIPTION, Fit, LinearFit, describe
 
 
-@overload
-def g_computation(outcome: Fit, treatment: str, *, by: None = None, **options: Any) -> Effect: ...
-@overload
 def g_computation(
-    outcome: Fit, treatment: str, *, by: str, **options: Any
-) -> dict[Any, Effect]: ...
-def g_computation(  # type: ignore[misc]
     outcome: Fit,
     treatment: str,
     *,
@@ -34,14 +37,18 @@ def g_computation(  # type: ignore[misc]
     by: str | None = None,
     population: bool = False,
     treated: Any = None,
+    control: Any = None,
+    cluster: str | None = None,
+    weights: str | None = None,
     extrapolate: bool = False,
     seed: Any = None,
-) -> Effect | dict[Any, Effect]:
+) -> Effects:
     r"""Estimate an effect from an outcome model alone.
 
     For each posterior draw :math:`\beta`, average :math:`m_1(X_i; \beta)` and
     :math:`m_0(X_i; \beta)` over the estimand's rows, and contrast the two averages. The result is
-    right only if the outcome model is.
+    right only if the outcome model is. If that was fitted with ``missing="at_random"``, the rows
+    with no outcome are averaged over too.
 
     Parameters
     ----------
@@ -56,97 +63,126 @@ def g_computation(  # type: ignore[misc]
     at : "typical" or mapping, optional
         One covariate profile in place of an average. ``"typical"`` takes the means of numbers and
         the modes of categories and 0/1 columns (the TEMM); a mapping overrides some of those.
-    by : str, optional
-        A column that defines subgroups, each of which gets its own effect.
+    by, treated, control, weights
+        As for `estimate`. By default the weights are those that the model was fitted with.
     population : bool
         Also allow for having sampled the covariates, by a Bayesian bootstrap of the rows.
-    treated : optional
-        The treated value, unless the column is 0/1 or yes/no.
+    cluster : str, optional
+        With ``population=True``, resample these clusters and not the rows. The model must have a
+        group-level term for them, such as ``(1 | school)``.
     extrapolate : bool
-        Skip the overlap check, and let the model answer for rows that have no counterpart.
+        Skip the checks of overlap, and let the model answer for rows that have no counterpart.
     seed : int, optional
         For ``population=True``. By default it follows from the fit's seed.
 
     Returns
     -------
     Effect or dict of Effect
-        A dictionary by subgroup with ``by``.
+        A dictionary with ``by`` or with three or more arms.
 
     Raises
     ------
     OverlapError
-        If many of the estimand's rows have no counterpart in the other arm.
+        If many of the estimand's rows have no counterpart in the other arm, or the model has a
+        term, such as one level's own effect, about which the data say nothing.
     """
-    model = read_outcome(outcome, treatment, treated)
-    check_request("g_computation", estimand, contrast, model.binary)
-    description = model.describe(
-        "g-computation", estimand, contrast, "population" if population else "sample"
+    require_fit(outcome, "outcome")
+    if at is not None and (by is not None or population or estimand != "ate"):
+        raise ValueError("at= is one profile, so it takes no by=, population= or estimand=.")
+    design = outcome.problem.design
+    if cluster is not None and not any(cluster in term.factor for term in design.groups.values()):
+        raise ValueError(
+            f"The model takes the rows of {cluster!r} as independent, so its posterior is too "
+            f"narrow. Add (1 | {cluster}) to its formula, or give cluster= to estimate or one_step."
+        )
+    request = read_request(
+        "g_computation",
+        outcome,
+        treatment,
+        estimand=estimand,
+        contrast=contrast,
+        population=population,
+        treated=treated,
+        control=control,
+        by=by,
+        cluster=cluster,
+        weights=weights,
+        extrapolate=extrapolate,
     )
-
-    def summarise(means: Array, **changes: Any) -> Effect:
-        draws = take_contrast(contrast, *means)
-        arms = {"mean_control": float(means[0].mean()), "mean_treated": float(means[1].mean())}
-        diagnostics = arms | model.check_chains(draws)
-        return Effect.from_draws(draws, diagnostics=diagnostics, **description | changes)
-
     if at is not None:
-        if by is not None or population or estimand != "ate":
-            raise ValueError("at= is one profile, so it takes no by=, population= or estimand=.")
-        profile = _profile(model, at)
-        frames = model.counterfactuals(outcome.recode(pd.DataFrame([profile])))
-        del profile[treatment]
-        shown = (
-            f"{k} = {round(v, 6) + 0:g}" if isinstance(v, float) else f"{k} = {v}"
-            for k, v in profile.items()
-        )
-        return summarise(
-            np.array([outcome.mean(frame)(slice(0, 1))[0] for frame in frames]),
-            estimand="temm" if at == "typical" else "cate",
-            averages_over="profile",
-            subset=", ".join(shown) or None,
-        )
-
-    inside = members(estimand, model.arms.treated)
-    groups = {None: inside} if by is None else _subgroups(model, by, inside)
+        return _at_profile(outcome, request, at)
+    study = request.study
     if not extrapolate:
         # A grouping column need not overlap: whole groups may have been assigned to an arm.
-        fixed = parse(outcome.formula)[1].fixed
-        covariates = [name for name in outcome.predictors if name in fixed and name != treatment]
-        screened = tables.clean_table(outcome.data, covariates)
-        check_overlap(
-            estimand, model.arms.treated, screening_log_odds(screened, model.arms.treated)
-        )
-    rng = generator(seed, "g_computation", outcome) if population else None
-    effects = {
-        label: summarise(
-            average_outcomes(model, rows, rng),
-            rows=len(rows) if by is None else int(rows.sum()),
-            subset=None if by is None else f"{by} = {label}",
-        )
-        for label, rows in groups.items()
-    }
-    return effects[None] if by is None else effects
+        fixed = [name for name in study.covariates if name in design.fixed_variables]
+        screened = replace(study, covariates=study.covariates[fixed])
+        for each in request.estimands:
+            check_estimable(outcome.problem, study, each)
+        log_probabilities = screen(screened)
+        for each in request.estimands:
+            check_overlap(screened, each, log_probabilities)
+    seeds = entropy(seed, "g_computation", outcome)
+    findings = [standardise(study, each, outcome, seeds) for each in request.estimands]
+    return to_effects(study, findings, one_arm=request.one_arm)
 
 
-def average_outcomes(model: Outcome, rows: Array, rng: np.random.Generator | None = None) -> Array:
-    """Average both potential outcomes over the marked rows, with Dirichlet weights given an rng."""
-    fit, count = model.fit, int(rows.sum())
-    frames = model.counterfactuals(fit.data if rows.all() else fit.data[rows])
-    if rng is None:
-        return np.vstack([fit.total(frame, np.full((1, count), 1 / count)) for frame in frames])
-    means, bootstrap = [fit.mean(frame) for frame in frames], bootstrap_weights(rng, fit.n_draws)
+def standardise(study: Study, estimand: Estimand, outcome: Fit, seed: Any) -> Finding:
+    """Average the model's predictions over the estimand's rows."""
+    check_estimable(outcome.problem, study, estimand)
+    caution = ""
+    if study.group.given and isinstance(outcome, LinearFit):
+        treatment, by = study.arm.name, study.group.name
+        if not outcome.problem.design.interacts(treatment, by):
+            caution = (
+                f"The model has no {treatment} × {by} term, so it forces the same treatment "
+                "coefficients on every subgroup. It cannot show whether they differ."
+            )
+    return Finding(
+        estimand,
+        Draws(average_outcomes(study, estimand, outcome, seed), outcome.check),
+        "g-computation",
+        "posterior" if outcome.problem.weights_name is None else "quasi-posterior",
+        caution=caution,
+    )
 
-    def block(part: slice) -> Array:
-        weights = bootstrap(part)
-        totals = (np.einsum("is,is->s", weights, mean(part)) for mean in means)
-        return np.array([*totals, weights.sum(axis=0)])
 
-    sums = sum_blocks(block, count, fit.n_draws)
-    return sums[:2] / sums[2]
+def average_outcomes(study: Study, estimand: Estimand, outcome: Fit, seed: Any = None) -> Array:
+    """Return draws × subgroups × arms of the mean prediction over the estimand's rows."""
+    share = study.weight.values * estimand.members(study.arm.values)
+    groups, data = study.shape[0], outcome.problem.data
+    if not study.by_cell(share).sum(axis=1).all():
+        raise OverlapError(f"A subgroup has no rows for the {estimand.name.upper()} to average.")
+    if not estimand.population:
+        averages = []
+        for group in range(groups):
+            rows = (study.group.values == group) & (share > 0)
+            weights = share[None, rows] / share[rows].sum()
+            frames = counterfactuals(
+                outcome.problem, study, estimand.arms, data if rows.all() else data[rows]
+            )
+            averages.append([outcome.total(frame, weights)[0] for frame in frames])
+        return np.moveaxis(averages, -1, 0)
+
+    means = [outcome.mean(each) for each in counterfactuals(outcome.problem, study, estimand.arms)]
+    every_row = Rows.of(study)
+
+    def terms(rows: Array, xi: Array) -> Array:
+        total = every_row.take(rows).totaller(groups)
+        modelled = [total(share[rows], xi * mean(rows)) for mean in means]
+        return np.array([total(share[rows], xi), *modelled])
+
+    bootstrap = study.bootstrap(np.random.default_rng(seed))
+    sums = bootstrap.sum_rows(terms, outcome.n_draws, outcome.n_draws)
+    return (sums[1:] / sums[0]).T
 
 
 def unit_effects(
-    outcome: Fit, treatment: str, *, contrast: str = "difference", treated: Any = None
+    outcome: Fit,
+    treatment: str,
+    *,
+    contrast: str = "difference",
+    treated: Any = None,
+    control: Any = None,
 ) -> pd.DataFrame:
     """Summarise the contrast of expected outcomes at each row's covariates.
 
@@ -155,51 +191,57 @@ def unit_effects(
 
     Parameters
     ----------
-    outcome, treatment, contrast, treated
-        As for `g_computation`.
+    outcome, treatment, contrast, treated, control
+        As for `g_computation`. With three or more arms, name both of the two to compare.
 
     Returns
     -------
     DataFrame
         The mean, sd and 95% interval (lower, upper) for each row, under the table's index.
     """
-    model = read_outcome(outcome, treatment, treated)
-    check_request("g_computation", "ate", contrast, model.binary)
-    control, treatment_arm = (outcome.mean(frame) for frame in model.counterfactuals())
+    require_fit(outcome, "outcome")
+    question = {"contrast": contrast, "treated": treated, "control": control}
+    request = read_request(
+        "g_computation", outcome, treatment, estimand="ate", population=False, **question
+    )
+    if not request.one_arm:
+        raise ValueError("unit_effects compares two arms. Name the second with treated=.")
+    study, (estimand,) = request.study, request.estimands
+    check_estimable(outcome.problem, study, estimand)
+    without, under = map(outcome.mean, counterfactuals(outcome.problem, study, estimand.arms))
     summaries = stack_blocks(
-        lambda rows: describe(take_contrast(contrast, control(rows), treatment_arm(rows))),
-        len(outcome.y),
+        lambda rows: describe(take_contrast(contrast, without(rows), under(rows))),
+        len(study),
         outcome.n_draws,
     )
-    return pd.DataFrame(summaries, outcome.table.index, DESCRIPTION)
+    return pd.DataFrame(summaries, outcome.problem.table.index, DESCRIPTION)
 
 
-def _profile(model: Outcome, at: str | Mapping[str, Any]) -> dict[str, Any]:
-    fit = model.fit
+def _at_profile(outcome: Fit, request: Request, at: str | Mapping[str, Any]) -> Effects:
+    """Compare the arms at one set of covariate values."""
+    problem, study, (estimand,) = outcome.problem, request.study, request.estimands
     if isinstance(at, str):
         choose(at, ["typical"], "profile")
-        at = {}
-    for name in at:
-        choose(name, [each for each in fit.predictors if each != model.arms.name], "covariate")
     profile = {}
-    for name in fit.predictors:
-        values = tables.clean(fit.data[name])
-        discrete = (
-            values.dtype == "category" or name in fit.design.discrete or values.nunique() <= 2
-        )
-        profile[name] = values.mode().iloc[0] if discrete else values.mean()
-    return profile | dict(at)
+    for name, values in study.covariates.items():
+        discrete = values.dtype == "category" or name in problem.design.discrete
+        typical = discrete or values.nunique() <= 2
+        profile[name] = values.mode().iloc[0] if typical else values.mean()
+    if not isinstance(at, str):
+        profile |= {choose(name, profile, "covariate"): value for name, value in at.items()}
+    row = pd.DataFrame([profile | {study.arm.name: study.arm.labels[0]}])
+    frames = counterfactuals(problem, study, estimand.arms, problem.recode(row))
+    if any(problem.design.inestimable(frame).any() for frame in frames):
+        raise OverlapError("The model cannot predict this profile in an arm that has none like it.")
+    means = np.array([outcome.mean(frame)(slice(0, 1)) for frame in frames]).T
+    finding = Finding(estimand, Draws(means, outcome.check), "g-computation", "posterior")
+    shown = ", ".join(
+        f"{name} = {round(value, 6) + 0:g}" if isinstance(value, float) else f"{name} = {value}"
+        for name, value in profile.items()
+    )
 
+    def describe_profile(effect: Effect, _: object) -> Effect:
+        name = "temm" if isinstance(at, str) else "cate"
+        return replace(effect, estimand=name, averages_over="profile", subset=shown or None)
 
-def _subgroups(model: Outcome, by: str, inside: Array) -> dict[Any, Array]:
-    """Mark each subgroup's rows, under the label that the user's table gives it."""
-    raw = tables.column(model.fit.table, by)
-    tables.check_roles([by], outcome=model.fit.response)
-    codes, levels = pd.factorize(tables.clean(raw), sort=True)
-    if len(levels) > tables.MAX_LEVELS:
-        raise TableError(
-            f"by={by!r} makes {len(levels):,} subgroups, and the limit is {tables.MAX_LEVELS}. "
-            "Cut the column into bands first."
-        )
-    groups = ((codes == code) & inside for code in range(len(levels)))
-    return {raw.iloc[[rows.argmax()]].tolist()[0]: rows for rows in groups if rows.any()}
+    return to_effects(study, [finding], one_arm=request.one_arm, annotate=describe_profile)

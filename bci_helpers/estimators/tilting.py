@@ -1,27 +1,30 @@
 """Entropic tilting: move two separate posteriors until they meet the doubly robust condition."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pandas as pd
-from scipy.optimize import brentq
 from scipy.special import softmax
 
+from bci_helpers.core.seeds import entropy
 from bci_helpers.core.blocks import Array, stack_blocks, sum_blocks
+from bci_helpers.core.estimand import Estimand
+from bci_helpers.core.study import Study
+from bci_helpers.diagnostics.balance import check_collapse, measure
+from bci_helpers.diagnostics.overlap import check_overlap
 from bci_helpers.effect import Effect
 from bci_helpers.errors import CollapseError, choose
-from bci_helpers.estimators.balance import check_weights
-from bci_helpers.estimators.estimands import check_request
-from bci_helpers.estimators.inputs import Outcome, Propensity, generator, read_pair
-from bci_helpers.estimators.standardisation import average_outcomes
+from bci_helpers.estimators.findings import Draws, Finding, to_effects
+from bci_helpers.estimators.inputs import Propensity, read_request, require_fit
+from bci_helpers.estimators.particles import kernel_move, next_step
+from bci_helpers.estimators.standardisation import average_outcomes, standardise
 from bci_helpers.models.base import Fit, LinearFit
 from bci_helpers.models.sampling import effective_size, resample
 
 GOOD_SHARE = 0.5  # effective share of the draws at which one reweighting is enough
 COLLAPSED_SHARE = 0.1  # the authors' floor, used where the particles cannot be moved
 STEP_SHARE = 0.85  # effective share that each SMC step keeps: about 0.4 SD of the moment
-MEMORY = 0.7  # the kernel's a; the authors' 0.99 cannot renew the cloud after steps this long
 MAX_STEPS = 200
 DRAWS_PER_PARAMETER = 5  # fewer cannot estimate the kernel's covariance
 
@@ -34,6 +37,7 @@ def entropic_tilting(
     contrast: str = "difference",
     hold_propensity: bool = False,
     algorithm: str = "auto",
+    population: bool = False,
     seed: Any = None,
 ) -> Effect:
     r"""Tilt two posteriors to meet the doubly robust moment condition (Orihara et al., 2025).
@@ -57,6 +61,8 @@ def entropic_tilting(
         raises :math:`\lambda` in steps, resampling and moving the draws (SMC). The move is a
         Gaussian kernel, so SMC loses a posterior's skewness and can misjudge its spread. With few
         events, check it against ``"importance"`` on many draws, which needs a tenth of their size.
+    population : bool
+        Also allow for having sampled the covariates, as in `g_computation`.
     seed : int, optional
         By default it follows from the fits' seeds.
 
@@ -82,148 +88,171 @@ def entropic_tilting(
     ``moment_before_mcse`` is the standard error over refits. ``moment_after`` is zero but for the
     last resampling, whose noise its error bounds. None includes the kernel's approximation.
     """
-    model, design = read_pair(outcome, propensity)
-    check_request("entropic_tilting", estimand, contrast, False)
     choose(algorithm, ["auto", "importance", "smc"], "algorithm")
-    balance = check_weights(design, "ate")
-    rng = generator(seed, "entropic_tilting", outcome, propensity)
-    size = outcome.n_draws
-    cloud = Cloud(model, design.paired(size, rng))
-    moment, effects = cloud.moment(), cloud.effects()
-    joint_variance = moment.var()
-    if hold_propensity:
-        weights = design.weights("ate")
-        held = stack_blocks(lambda rows: weights(rows).mean(1), len(outcome.y), propensity.n_draws)
-        cloud = Cloud(model, held)
-        moment = cloud.moment()
-    obstacle = 'algorithm="importance" was asked for' if algorithm == "importance" else cloud.stuck
-
-    description = model.describe("g-computation", estimand, contrast, "sample")
-    untilted = Effect.from_draws(effects, diagnostics=model.check_chains(effects), **description)
-    supply = min(size, *(x.diagnostics.get("ess", size) for x in (outcome, propensity, untilted)))
-    held_noise = max(joint_variance / moment.var() - 1, 0)
-    diagnostics = {"untilted": untilted, **_describe("before", moment, supply / (1 + held_noise))}
-    path = [(0.0, moment.mean(), float(size), effects.mean())]
-    share = COLLAPSED_SHARE if obstacle else GOOD_SHARE if algorithm == "auto" else STEP_SHARE
-    while True:
-        step, solved = _step(moment, share)
-        if not solved and (obstacle or len(path) > MAX_STEPS):
-            raise CollapseError(
-                "The tilt's weights collapse before they meet the moment condition, and SMC cannot "
-                f"help: {obstacle or f'{MAX_STEPS} steps were not enough'}. Use one_step, which "
-                "needs no reweighting."
-            )
-        if not solved and share != STEP_SHARE:
-            share = STEP_SHARE
-            continue
-        weights_now = softmax(step * moment)
-        ess = effective_size(weights_now)
-        path.append((path[-1][0] + step, weights_now @ moment, ess, weights_now @ effects))
-        if solved:
-            break
-        cloud = cloud.moved(weights_now, rng)
-        moment, effects = cloud.moment(), cloud.effects()
-
-    chosen = resample(weights_now, size, rng)
-    steps = pd.DataFrame(path, columns=["lambda", "moment", "ess", "effect"])
-    length = np.sqrt(np.maximum(size / steps["ess"] - 1, 0)).sum()
-    diagnostics |= {
-        "algorithm": "smc" if share == STEP_SHARE else "importance",
-        "lambda": float(path[-1][0]),
-        **_describe("after", moment[chosen], ess),
-        "ess": float(supply / (1 + length**2 + held_noise)),
-        "path": steps,
-    }
-    description["method"] = "entropic tilting" + ", propensity held" * hold_propensity
-    return Effect.from_draws(
-        effects[chosen], diagnostics=diagnostics, balance=balance, **description
-    )
+    require_fit(outcome, "outcome")
+    require_fit(propensity, "propensity")
+    question = {"estimand": estimand, "contrast": contrast, "population": population}
+    request = read_request("entropic_tilting", outcome, propensity, **question)
+    study, seeds = request.study, entropy(seed, "entropic_tilting", outcome, propensity)
+    model = Propensity(propensity, study.arm.values)
+    finding = tilt(study, request.estimands[0], outcome, model, seeds, hold_propensity, algorithm)
+    return cast(Effect, to_effects(study, [finding], one_arm=True))
 
 
 @dataclass(frozen=True, eq=False)
 class Cloud:
-    """Paired draws of the outcome model and the propensity, or the latter's fixed weights."""
+    """The particles: draws of the outcome model, each with its own weights for the rows.
 
-    outcome: Outcome
-    propensity: Any  # a Propensity, or an array of weights
+    The weights come from a paired draw of the propensity or, if that is held, from one array.
+    """
+
+    study: Study
+    estimand: Estimand
+    outcome: Fit
+    propensity: Propensity | Array
 
     @property
     def fits(self) -> list[Any]:
-        return [part.fit for part in (self.outcome, self.propensity) if hasattr(part, "fit")]
+        """The fits whose draws are tilted."""
+        if isinstance(self.propensity, Propensity):
+            return [self.outcome, self.propensity.fit]
+        return [self.outcome]
 
     @property
-    def stuck(self) -> str | None:
+    def obstacle(self) -> str | None:
         """Why the particles cannot be moved, if they cannot."""
         if not all(isinstance(fit, LinearFit) for fit in self.fits):
             return "BART has no coefficients to move"
         needed = DRAWS_PER_PARAMETER * sum(fit.theta.shape[1] for fit in self.fits)
-        return f"it needs {needed:,} draws or more" if self.outcome.fit.n_draws < needed else None
+        return f"it needs {needed:,} draws or more" if self.outcome.n_draws < needed else None
 
     def moment(self) -> Array:
-        """Return B for each particle."""
-        fit, rate = self.outcome.fit, self.outcome.rate
-        sign = np.where(self.outcome.arms.treated, 1, -1) / len(rate)
+        """Return B, the mean signed and weighted residual, for each particle."""
+        study, data = self.study, self.outcome.problem.data
+        sign = np.where(study.arm.values, 1, -1) / len(study)
+        signed_y, signed_time = sign * study.y, sign * study.time
         if not isinstance(self.propensity, Propensity):
-            signed = sign * self.propensity
-            return signed @ rate - fit.total(fit.data, signed[None])[0]
-        mean, weights = fit.mean(fit.data), self.propensity.weights("ate")
+            expected = self.outcome.total(data, (signed_time * self.propensity)[None])[0]
+            return signed_y @ self.propensity - expected
+        mean, weights = self.outcome.mean(data), self.propensity.weights(self.estimand)
 
         def block(rows: slice) -> Array:
-            terms = mean(rows)
-            np.subtract(rate[rows, None], terms, out=terms)
-            return sign[rows] @ np.multiply(terms, weights(rows), out=terms)
+            weight = weights(rows)
+            observed = signed_y[rows] @ weight
+            return observed - signed_time[rows] @ np.multiply(weight, mean(rows), out=weight)
 
-        return sum_blocks(block, len(rate), fit.n_draws)
+        return sum_blocks(block, len(study), self.outcome.n_draws)
 
-    def effects(self) -> Array:
-        """Return the ATE for each particle."""
-        control, treated = average_outcomes(self.outcome, np.ones(len(self.outcome.rate), bool))
-        return treated - control
+    def means(self) -> Array:
+        """Return each particle's g-computation of the two arms' means, over the rows at hand."""
+        return average_outcomes(self.study, replace(self.estimand, population=False), self.outcome)
 
     def moved(self, weights: Array, rng: np.random.Generator) -> "Cloud":
         """Resample the particles and move them by the kernel."""
-        theta = kernel_move(np.hstack([fit.theta for fit in self.fits]), weights, rng)
-        pieces = np.split(theta, [self.fits[0].theta.shape[1]], axis=1)
-        parts = [self.outcome, self.propensity]
-        for position, fit in enumerate(self.fits):
-            parts[position] = replace(parts[position], fit=replace(fit, theta=pieces[position]))
-        return Cloud(*parts)
+        fits = self.fits
+        theta = kernel_move(np.hstack([fit.theta for fit in fits]), weights, rng)
+        beta, alpha = np.split(theta, [fits[0].theta.shape[1]], axis=1)
+        propensity = self.propensity
+        if isinstance(propensity, Propensity):
+            propensity = replace(propensity, fit=replace(fits[1], theta=alpha))
+        return replace(self, outcome=replace(fits[0], theta=beta), propensity=propensity)
 
 
-def kernel_move(theta: Array, weights: Array, rng: np.random.Generator) -> Array:
-    """Resample, then move θ to aθ + (1 − a)·mean + N(0, (1 − a²)·covariance).
+class Step(NamedTuple):
+    """The weighted particles at one value of λ."""
 
-    The particles move in mirrored pairs, and are given the weighted mean and covariance exactly,
-    so that the noise of resampling and moving does not build up over the steps.
-    """
-    mean = weights @ theta
-    # θ − mean = standard @ root, where `standard` has unit weighted covariance.
-    root = np.linalg.qr((theta - mean) * np.sqrt(weights)[:, None], "r")
-    root *= np.sign(np.diag(root))[:, None]
-    standard = (theta - mean) @ np.linalg.pinv(root)
-    moved = MEMORY * standard[resample(weights, (len(theta) + 1) // 2, rng)]
-    moved += np.sqrt(1 - MEMORY**2) * rng.standard_normal(moved.shape)
-    moved = np.vstack([moved, -moved])[: len(theta)]
-    moved -= moved.mean(axis=0)
-    return mean + moved @ np.linalg.solve(np.linalg.cholesky(moved.T @ moved / len(moved)).T, root)
+    tilt: float
+    moment: float
+    ess: float
+    effect: float
 
 
-def _step(moment: Array, share: float) -> tuple[float, bool]:
-    """Return the step in λ that zeroes the mean moment, or the longest that keeps ``share``."""
-    scale = -np.sign(moment.mean()) * moment.std()
-    if scale == 0:
-        return 0.0, not moment.any()
-    standard = moment / scale  # free of units, with a negative mean
+def tilt(
+    study: Study,
+    estimand: Estimand,
+    outcome: Fit,
+    propensity: Propensity,
+    seed: Any,
+    hold_propensity: bool = False,
+    algorithm: str = "auto",
+) -> Finding:
+    """Raise λ, in one step or several, until the weighted mean of the moment is zero."""
+    central = propensity.central()
+    check_overlap(study, estimand, central, propensity.fit.overfits)
+    central_weights = estimand.held_weights(study.arm.values, central)
+    check_collapse(study, estimand, central_weights)
+    plug_in = standardise(study, replace(estimand, population=False), outcome, seed)
+    untilted = cast(Effect, to_effects(study, [plug_in], one_arm=True))
 
-    def mean_moment(step: float) -> float:
-        return softmax(step * standard) @ standard
+    rng, size = np.random.default_rng(seed), outcome.n_draws
+    cloud = Cloud(study, estimand, outcome, propensity.paired(size, rng))
+    moment = joint_moment = cloud.moment()
+    if hold_propensity:
+        drawn = propensity.weights(estimand)
+        held = stack_blocks(lambda rows: drawn(rows).mean(1), len(study), propensity.fit.n_draws)
+        cloud = replace(cloud, propensity=held)
+        moment = cloud.moment()
+    first_moment, means = moment, cast(Draws, plug_in.means).values
 
-    def spare(step: float) -> float:
-        return effective_size(softmax(step * standard)) / len(standard) - share
+    algorithm, share = _choose_algorithm(algorithm, cloud, moment)
+    path = [Step(0.0, moment.mean(), size, untilted.mean)]
+    while True:
+        step, solved = next_step(moment, share)
+        weights = softmax(step * moment)
+        effect = weights @ (means[:, 0, 1] - means[:, 0, 0])
+        path.append(Step(path[-1].tilt + step, weights @ moment, effective_size(weights), effect))
+        if solved:
+            break
+        if len(path) > MAX_STEPS:
+            raise _collapse(f"{MAX_STEPS} steps were not enough")
+        cloud = cloud.moved(weights, rng)
+        moment, means = cloud.moment(), cloud.means()
 
-    longest = brentq(spare, 0, 50.0) if spare(50.0) < 0 else 50.0
-    solved = mean_moment(longest) >= 0
-    return (brentq(mean_moment, 0, longest) if solved else longest) / scale, bool(solved)
+    chosen = resample(weights, size, rng)
+    if estimand.population:
+        means = average_outcomes(study, estimand, cloud.outcome, rng)
+
+    # The Monte Carlo error: see the notes of `entropic_tilting`.
+    supply = min(
+        size, *(x.diagnostics.get("ess", size) for x in (outcome, propensity.fit, untilted))
+    )
+    held_noise = max(joint_moment.var() / first_moment.var() - 1, 0)
+    length = sum(np.sqrt(max(size / each.ess - 1, 0)) for each in path)
+    diagnostics = {
+        "untilted": untilted,
+        "algorithm": algorithm,
+        "lambda": float(path[-1].tilt),
+        **_describe("before", first_moment, supply / (1 + held_noise)),
+        **_describe("after", moment[chosen], path[-1].ess),
+        "ess": float(supply / (1 + length**2 + held_noise)),
+        "path": pd.DataFrame(np.array(path), columns=["lambda", "moment", "ess", "effect"]),
+    }
+    return Finding(
+        estimand,
+        Draws(means[chosen], lambda draws: {}),
+        "entropic tilting" + ", propensity held" * hold_propensity,
+        balance=measure(study, estimand, central, central_weights),
+        diagnostics=diagnostics,
+    )
+
+
+def _choose_algorithm(asked: str, cloud: Cloud, moment: Array) -> tuple[str, float]:
+    """Return the algorithm to run, and the effective share that each of its steps must keep."""
+    obstacle = 'algorithm="importance" was asked for' if asked == "importance" else cloud.obstacle
+    if obstacle is not None:
+        if not next_step(moment, COLLAPSED_SHARE)[1]:
+            raise _collapse(obstacle)
+        return "importance", COLLAPSED_SHARE
+    if asked == "auto" and next_step(moment, GOOD_SHARE)[1]:
+        return "importance", GOOD_SHARE
+    return "smc", STEP_SHARE
+
+
+def _collapse(reason: str) -> CollapseError:
+    return CollapseError(
+        "The tilt's weights collapse before they meet the moment condition, and SMC cannot "
+        f"help: {reason}. Use one_step, which needs no reweighting."
+    )
 
 
 def _describe(when: str, moment: Array, ess: float) -> dict[str, float]:

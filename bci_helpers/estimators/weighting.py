@@ -1,20 +1,28 @@
-"""Inverse probability of treatment weighting: frequentist, and averaged over designs."""
+"""Inverse probability of treatment weighting, with a maximum-likelihood propensity score."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from scipy import sparse
+from scipy.special import log_softmax, softmax
 
-from bci_helpers.core import tables
-from bci_helpers.core.blocks import Array, Block, sum_blocks
-from bci_helpers.effect import Effect
+from bci_helpers.core.blocks import Array
+from bci_helpers.core.estimand import Estimand, take_contrast
+from bci_helpers.core.intervals import ArmLimits, Wald
+from bci_helpers.core.stabilise import Evidence
+from bci_helpers.core.study import Study
+from bci_helpers.diagnostics.balance import check_collapse, measure
+from bci_helpers.diagnostics.overlap import check_overlap
 from bci_helpers.errors import choose
-from bci_helpers.estimators.balance import check_weights
-from bci_helpers.estimators.estimands import check_request, row_weights, take_contrast
-from bci_helpers.estimators.inputs import fixed_design, generator, read_propensity
+from bci_helpers.estimators.findings import Effects, Finding, to_effects
+from bci_helpers.estimators.inputs import read_request, require_fit
+from bci_helpers.estimators.refit import fixed_design, require_regression
 from bci_helpers.models.base import Fit
-from bci_helpers.models.families import FAMILIES, expit
-from bci_helpers.models.newton import minimise
+from bci_helpers.models.design import orthogonalise
+from bci_helpers.models.logistic import Logistic
+from bci_helpers.estimators.frequentist import Estimates
 
 STANDARD_ERRORS = ("m_estimation", "sandwich", "least_squares")
 
@@ -27,7 +35,13 @@ def iptw(
     contrast: str = "difference",
     se: str = "m_estimation",
     exposure: str | None = None,
-) -> Effect:
+    by: str | None = None,
+    control: Any = None,
+    treated: Any = None,
+    cluster: str | None = None,
+    weights: str | None = None,
+    missing: str | None = None,
+) -> Effects:
     r"""Compare the arms' weighted mean outcomes, with a maximum-likelihood propensity.
 
     For the ATE, :math:`\hat\mu_1 = \sum A_i Y_i / e_i \,/ \sum A_i / e_i`, and likewise
@@ -44,11 +58,19 @@ def iptw(
     contrast : {"difference", "ratio", "odds_ratio"}
         How to compare the weighted means.
     se : {"m_estimation", "sandwich", "least_squares"}
-        M-estimation allows for having fitted the propensity. The sandwich takes the weights as
-        known. Least squares mistakes them for precisions, and is here to reproduce others' work.
-        All three are in ``diagnostics``.
-    exposure : str, optional
-        A column of time at risk, by which each row's outcome is divided.
+        M-estimation allows for having fitted the propensity. Its interval uses Student's t and,
+        for a risk, count or cost, each arm's beta or gamma limits. The other two give the plain
+        Wald intervals of others' work: the sandwich takes the weights as known, and least squares
+        mistakes them for precisions. All three errors are in ``diagnostics``.
+    exposure, by, control, treated, cluster, weights
+        As for `estimate`. By default the weights are those that the model was fitted with.
+    missing : "at_random", optional
+        Weight for dropout too, by a logistic model in the treatment and the propensity's terms.
+
+    Returns
+    -------
+    Effect or dict of Effect
+        A dictionary with ``by`` or with three or more arms.
 
     Raises
     ------
@@ -56,139 +78,103 @@ def iptw(
         If the arms overlap too little, or a few rows carry an arm's weight.
     """
     choose(se, STANDARD_ERRORS, "standard error")
-    model = read_propensity(propensity)
-    y, description = _read_outcome(propensity, outcome, exposure)
-    check_request("iptw", estimand, contrast, tables.is_binary(y))
-    matrix, treated = fixed_design(propensity, "iptw", ["logit"]), model.treated
-    size = matrix.shape[1]
-    (alpha,), (information,) = minimise(
-        matrix,
-        FAMILIES["bernoulli"].cumulant,
-        np.ones((1, len(y))),
-        treated @ matrix,
-        np.zeros((size, size)),
-        np.zeros(size),
-    )
-    eta = matrix @ alpha
-    balance = check_weights(replace(model, log_odds=eta), estimand)
-    weights = balance.weights
-    means, variances = weighted_means(y, treated, lambda rows: weights[rows, None], 1)
-    estimate = float(take_contrast(contrast, *means)[0])
-
-    # The delta method: the contrast's derivative in each arm's mean.
-    means = means[:, 0]
-    slopes = {"difference": np.ones(2), "ratio": means, "odds_ratio": means * (1 - means)}[contrast]
-    gradient = np.array([-1, 1]) / slopes * (1 if contrast == "difference" else estimate)
-    arm = treated.astype(int)
-    pull = (gradient / np.bincount(arm, weights))[arm] * (y - means[arm])
-    # Each row also moves the fitted propensity, and so every weight. A complex step gives dw/dη.
-    weight_slope = row_weights(estimand, treated, eta[:, None] + 1e-20j)[:, 0].imag * 1e20
-    response = np.linalg.lstsq(information, (pull * weight_slope) @ matrix)[0]
-    errors = {
-        "m_estimation": np.linalg.norm(
-            pull * weights + (treated - expit(eta)) * (matrix @ response)
-        ),
-        "sandwich": np.linalg.norm(pull * weights),
-        "least_squares": np.sqrt(gradient**2 @ variances[:, 0]),
-    }
-    return Effect(
-        mean=estimate,
-        sd=float(errors[se]),
-        draws=None,
+    require_fit(propensity, "propensity")
+    require_regression(propensity, "iptw", logit_only=True)
+    if se == "least_squares" and cluster is not None:
+        raise ValueError('se="least_squares" cannot take cluster=: it takes rows as independent.')
+    request = read_request(
+        "iptw",
+        outcome,
+        propensity,
         estimand=estimand,
         contrast=contrast,
-        method="IPTW",
-        kind="frequentist",
-        diagnostics={f"se_{name}": float(value) for name, value in errors.items()},
-        balance=balance,
-        **description,
+        population=True,
+        exposure=exposure,
+        by=by,
+        control=control,
+        treated=treated,
+        cluster=cluster,
+        weights=weights,
+        missing=missing,
     )
+    study, matrix = request.study, fixed_design(propensity.problem)
+    findings = [weigh(study, each, matrix, matrix, se) for each in request.estimands]
+    return to_effects(study, findings, one_arm=request.one_arm)
 
 
-def liao_zigler(
-    propensity: Fit,
-    outcome: str,
-    *,
-    estimand: str = "ate",
-    contrast: str = "difference",
-    exposure: str | None = None,
-    seed: Any = None,
-) -> Effect:
-    r"""Average a weighted regression over the propensity's posterior (Liao & Zigler, 2020).
+def weigh(
+    study: Study, estimand: Estimand, for_arm: Array, for_dropout: Array, se: str = "m_estimation"
+) -> Finding:
+    """Weight the arms, given the columns from which to predict the arm and dropout."""
+    arm, sampling = study.arm.values, study.weight.values
+    assignment = Logistic.fit(for_arm, arm, sampling)
+    check_overlap(study, estimand, assignment.log_probabilities)
+    weights = sampling * estimand.held_weights(arm, assignment.log_probabilities)
+    # Each model comes with the derivative of a row's log weight in its linear predictors.
+    models = [(assignment, _target_slope(estimand, assignment) - assignment.residuals)]
+    if not study.observed.all():
+        dummies = arm[:, None] == np.arange(1, study.shape[1])
+        predictors = orthogonalise(np.hstack([for_dropout, dummies]))
+        dropout = Logistic.fit(predictors, study.observed.astype(int), sampling)
+        weights = weights * study.observed * np.exp(-dropout.log_probabilities[:, 1])
+        models.append((dropout, -dropout.residuals))
+    check_collapse(study, estimand, weights)
 
-    Each propensity draw gives weights, a weighted least-squares estimate :math:`\hat\Delta_k` and
-    its standard error :math:`s_k`. Rubin's rules pool them: ``mean`` is the mean estimate and
-    ``sd`` is :math:`\sqrt{\operatorname{mean}(s_k^2) + \operatorname{var}(\hat\Delta_k)}`.
-    ``draws`` holds one draw from each weighted outcome posterior, under a flat prior.
-
-    The pooled SD is not the estimator's sampling error, and can be far above or below it.
-
-    Parameters
-    ----------
-    propensity : Fit
-        A model of the treatment.
-    outcome, estimand, exposure
-        As for `iptw`.
-    contrast : {"difference"}
-        The outcome step is a linear regression, so there are no ratios.
-    seed : int, optional
-        By default it follows from the fit's seed.
-
-    Returns
-    -------
-    Effect
-        Its ``diagnostics`` hold ``within_sd``, ``between_sd`` and ``mean_se``, and the arrays
-        ``estimates`` and ``standard_errors``.
-    """
-    model = read_propensity(propensity)
-    y, description = _read_outcome(propensity, outcome, exposure)
-    check_request("liao_zigler", estimand, contrast, False)
-    balance = check_weights(model, estimand)
-    means, variances = weighted_means(y, model.treated, model.weights(estimand), propensity.n_draws)
-    estimates, errors = means[1] - means[0], np.sqrt(variances.sum(axis=0))
-    within, between = np.mean(errors**2), estimates.var(ddof=1)
-    noise = generator(seed, "liao_zigler", propensity).standard_t(len(y) - 2, len(errors))
-    return Effect(
-        mean=float(estimates.mean()),
-        sd=float(np.sqrt(within + between)),
-        draws=estimates + errors * noise,
-        estimand=estimand,
-        contrast=contrast,
-        method="Liao-Zigler",
-        kind="quasi-posterior",
-        diagnostics={
-            "within_sd": float(np.sqrt(within)),
-            "between_sd": float(np.sqrt(between)),
-            "mean_se": float(errors.mean()),
-            "estimates": estimates,
-            "standard_errors": errors,
-        },
-        balance=balance,
-        **description,
-    )
-
-
-def weighted_means(y: Array, treated: Array, weights: Block, draws: int) -> tuple[Array, Array]:
-    """Regress y on the arms by weighted least squares, for every draw of the weights.
-
-    Returns each arm's mean and its least-squares variance, both as arms × draws.
-    """
-    centred = y - y.mean()
-    powers = np.array([arm * centred**power for power in range(3) for arm in (~treated, treated)])
-    sums = sum_blocks(lambda rows: powers[:, rows] @ weights(rows), len(y), draws)
-    total, first, second = sums.reshape(3, 2, draws)
-    residual_variance = np.maximum((second - first**2 / total).sum(axis=0), 0) / (len(y) - 2)
-    return y.mean() + first / total, residual_variance / total
-
-
-def _read_outcome(fit: Fit, name: str, exposure: str | None) -> tuple[Array, dict[str, Any]]:
-    """Return the outcome per unit of exposure, and the fields that describe its effect."""
-    tables.check_roles(fit.predictors, treatment=fit.response, outcome=name)
-    y = tables.read_numbers(tables.column(fit.table, name), "outcome")
-    return y / tables.read_exposure(fit.table, exposure), {
-        "averages_over": "population",
-        "treatment": fit.response,
-        "outcome": name,
-        "exposure": exposure,
-        "rows": len(y),
+    time = study.by_cell(weights * study.time)
+    time[time == 0] = np.inf  # an arm that is not compared may be empty
+    means = study.by_cell(weights * study.y) / time
+    fitted = means.ravel()[study.cell]
+    influence = weights * (study.y - fitted * study.time) / time.ravel()[study.cell]
+    squares = np.sum(weights * (study.y - fitted * study.time) ** 2 / study.time)
+    covariances = {
+        "m_estimation": _covariance(study, influence, models),
+        "sandwich": _covariance(study, influence, []),
+        "least_squares": np.diag(squares / (study.observed.sum() - means.size) / time.ravel()),
     }
+    used = np.arange(means.size).reshape(study.shape)[:, estimand.arms].ravel()
+    estimates = Estimates(
+        means[:, estimand.arms],
+        {name: covariance[np.ix_(used, used)] for name, covariance in covariances.items()},
+        se,
+        Evidence.weigh(study, estimand, weights, fitted),
+        study.cluster.given,
+    )
+    balance = measure(study, estimand, assignment.log_probabilities, weights)
+    return Finding(estimand, estimates, "IPTW", "frequentist", balance)
+
+
+def _target_slope(estimand: Estimand, model: Logistic) -> Array:
+    """Differentiate the log of a row's share in the target population, in the log odds."""
+    chance = np.exp(model.log_probabilities)
+    if estimand.name == "ate":
+        return np.zeros_like(model.residuals)
+    if estimand.name == "ato":  # the share is 1 / Σ (1 / e)
+        return (softmax(-model.log_probabilities, axis=1) - chance)[:, 1:]
+    return ((np.arange(chance.shape[1]) == estimand.focus) - chance)[:, 1:]
+
+
+def _covariance(study: Study, influence: Array, models: list[tuple[Logistic, Array]]) -> Array:
+    """Return the sandwich covariance of all cells' means, adding up influence within clusters.
+
+    A row moves its own cell's mean directly. It also moves each fitted model, by its score over
+    the information, and through that every weight and every mean.
+    """
+    rows, cells = len(study), int(np.prod(study.shape))
+    cluster = study.cluster.values
+    direct = sparse.csr_array((influence, study.cell, np.arange(rows + 1)), (rows, cells))
+    if not models and not study.cluster.given:
+        return np.diag(np.bincount(study.cell, influence**2, cells))
+    scores, responses = [np.empty((rows, 0))], [np.empty((0, cells))]
+    for model, slope in models:
+        scores.append(model.by_coefficient(study.weight.values[:, None] * model.residuals))
+        responses.append(
+            np.linalg.solve(model.information, (direct.T @ model.by_coefficient(slope)).T)
+        )
+    score, response = np.hstack(scores), np.vstack(responses)
+    if study.cluster.given:
+        members = sparse.csr_array((np.ones(rows), (cluster, np.arange(rows))))
+        direct, score = members @ direct, members @ score
+    cross = direct.T @ score @ response
+    return (
+        (direct.T @ direct).toarray() + cross + cross.T + response.T @ (score.T @ score) @ response
+    )

@@ -8,11 +8,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from bci_helpers.effect import Effect
-from bci_helpers.estimators.balance import Balance
+from bci_helpers.diagnostics.balance import WELL_BALANCED, Balance
 from bci_helpers.plot.effects import posterior
 from bci_helpers.plot.style import COLOURS, axes, literal, panels
-from bci_helpers.report import WELL_BALANCED
+from bci_helpers.result import Result
 
 MOST_COVARIATES = 25
 LOPSIDED = 10  # one arm's tallest bar over the other's, past which a linear scale hides an arm
@@ -78,7 +77,7 @@ def dag(
     return ax
 
 
-def mirror(balance: Balance | Effect, *, bins: int = 40, ax: Axes | None = None) -> Axes:
+def mirror(balance: Balance | Result, *, bins: int = 40, ax: Axes | None = None) -> Axes:
     """Draw the propensities of the treated above those of the untreated, raw and weighted.
 
     The pale bars are the pseudo-population. Where weighting works they mirror each other.
@@ -110,7 +109,7 @@ def mirror(balance: Balance | Effect, *, bins: int = 40, ax: Axes | None = None)
     return ax
 
 
-def love(balance: Balance | Effect, *, ax: Axes | None = None) -> Axes:
+def love(balance: Balance | Result, *, ax: Axes | None = None) -> Axes:
     """Draw each covariate's standardised mean difference, before and after weighting.
 
     The band marks ±0.1. Of more than 25 covariates, the least balanced are shown.
@@ -136,7 +135,7 @@ def love(balance: Balance | Effect, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def diagnostics(effect: Effect) -> Figure:
+def diagnostics(effect: Result) -> Figure:
     """Draw an effect, its overlap and its balance in one figure, and return the figure."""
     covariates = min(len(_read(effect).table), MOST_COVARIATES)
     top, *rest = panels([2.4, 3.0, 1.3 + 0.22 * covariates] if covariates else [3.4])
@@ -148,7 +147,7 @@ def diagnostics(effect: Effect) -> Figure:
     return figure
 
 
-def _read(source: Balance | Effect) -> Balance:
+def _read(source: Balance | Result) -> Balance:
     if isinstance(source, Balance):
         return source
     if source.balance is None:

@@ -9,9 +9,10 @@ from matplotlib.axes import Axes
 from scipy.stats import gaussian_kde, norm
 
 from bci_helpers.core.blocks import Array
-from bci_helpers.effect import Effect
+from bci_helpers.result import Result
+from bci_helpers.core.stabilise import LINKS
 from bci_helpers.models.sampling import draw_prior
-from bci_helpers.plot.style import COLOURS, axes, literal
+from bci_helpers.plot.style import COLOURS, axes, literal, ratio_axis
 
 
 def prior(distribution: Any, *, label: str = "Value", ax: Axes | None = None) -> Axes:
@@ -38,7 +39,7 @@ def prior(distribution: Any, *, label: str = "Value", ax: Axes | None = None) ->
 
 
 def posterior(
-    effect: Effect | Array,
+    effect: Result | Array,
     *,
     label: str | None = None,
     name: str | None = None,
@@ -51,7 +52,7 @@ def posterior(
     Parameters
     ----------
     effect : Effect or array of draws
-        An `iptw` result is drawn as its estimate's normal approximation.
+        An `iptw` result is drawn as its estimate's normal approximation. A ratio gets a log axis.
     label : str, optional
         The horizontal axis's label; by default the effect's own.
     name : str, optional
@@ -62,15 +63,9 @@ def posterior(
         A key of `COLOURS`.
     """
     ax, shade = axes(ax), COLOURS[colour]
-    draws = effect.draws if isinstance(effect, Effect) else np.ravel(effect)
-    if draws is None:
-        assert isinstance(effect, Effect)
-        grid = effect.mean + effect.sd * np.linspace(-4, 4, 300)
-        density = norm.pdf(grid, effect.mean, effect.sd)
-    else:
-        lowest, highest = np.quantile(draws, [0.0002, 0.9998])
-        grid = np.linspace(lowest, highest, 300)
-        density = gaussian_kde(draws)(grid)
+    grid, density = _density(effect)
+    if _is_ratio(effect):
+        ratio_axis(ax)
     earlier = sum(line.get_gid() == "density" for line in ax.lines)
     depth = max(
         [density.max(), *(np.asarray(e.get_ydata()).max() for e in ax.lines if e.get_gid())]
@@ -89,7 +84,7 @@ def posterior(
 
 
 def forest(
-    effects: Mapping[Any, Effect | Array],
+    effects: Mapping[Any, Result | Array],
     *,
     truth: float | None = None,
     truth_name: str = "Truth",
@@ -101,7 +96,7 @@ def forest(
     Parameters
     ----------
     effects : mapping of label to Effect or draws
-        As for `compare`.
+        As for `compare`. Ratios get a log axis.
     truth : float, optional
         A reference value, drawn as a dashed line and called ``truth_name``.
     label : str, optional
@@ -119,7 +114,10 @@ def forest(
     labels = {getattr(effect, "label", "Effect") for effect in effects.values()}
     ax.set_yticks(range(len(effects)), [literal(name) for name in effects])
     ax.set_xlabel(literal(label or (labels.pop() if len(labels) == 1 else "Effect")))
-    ax.locator_params(axis="x", nbins=5)
+    if all(map(_is_ratio, effects.values())):
+        ratio_axis(ax)
+    else:
+        ax.locator_params(axis="x", nbins=5)
     ax.set_ylim(len(effects) - 0.5, -0.5)
     return ax
 
@@ -136,7 +134,7 @@ def unit_effects(table: pd.DataFrame, *, label: str = "Effect", ax: Axes | None 
     return ax
 
 
-def tilt(effect: Effect, *, label: str | None = None, ax: Axes | None = None) -> Axes:
+def tilt(effect: Result, *, label: str | None = None, ax: Axes | None = None) -> Axes:
     """Draw a result of `entropic_tilting` beside the untilted posterior, and the steps between."""
     if "untilted" not in effect.diagnostics:
         raise ValueError(f"This plot needs a result of entropic_tilting, not {effect.method}.")
@@ -149,9 +147,26 @@ def tilt(effect: Effect, *, label: str | None = None, ax: Axes | None = None) ->
     return ax
 
 
-def _intervals(ax: Axes, effect: Effect | Array, height: float, colour: str) -> None:
+def _is_ratio(effect: Result | Array) -> bool:
+    return isinstance(effect, Result) and bool(effect.null)
+
+
+def _density(effect: Result | Array) -> tuple[Array, Array]:
+    """Return a grid and the density on it. A ratio's is the density of its logarithm."""
+    link, inverse = LINKS["log" if _is_ratio(effect) else "identity"]
+    if isinstance(effect, Result) and effect.draws is None:
+        centre, sd = link(effect.mean), effect.sd / (effect.mean if effect.null else 1)
+        grid = centre + sd * np.linspace(-4, 4, 300)
+        return inverse(grid), norm.pdf(grid, centre, sd)
+    draws = link(np.ravel(effect.posterior() if isinstance(effect, Result) else effect))
+    lowest, highest = np.quantile(draws, [0.001, 0.999])
+    grid = np.linspace(lowest, highest, 300)
+    return inverse(grid), gaussian_kde(draws[(draws >= lowest) & (draws <= highest)])(grid)
+
+
+def _intervals(ax: Axes, effect: Result | Array, height: float, colour: str) -> None:
     for level, width in ((0.95, 1.3), (0.5, 4)):
-        if isinstance(effect, Effect):
+        if isinstance(effect, Result):
             ends, mean = effect.interval(level), effect.mean
         else:
             ends, mean = (

@@ -15,7 +15,7 @@ def contour(
     confounding: Confounding,
     benchmarks: pd.DataFrame | None = None,
     *,
-    threshold: float = 0.0,
+    threshold: float | None = None,
     limit: float | None = None,
     ax: Axes | None = None,
 ) -> Axes:
@@ -28,27 +28,33 @@ def contour(
     benchmarks : DataFrame, optional
         Rows of its ``benchmark()``, to mark. Where names would collide, the stronger is named.
         One with an infinite bound lies off the plot.
-    threshold : float
-        The value towards which the bias moves the estimate. The solid line shows where the
+    threshold : float, optional
+        The value towards which the bias moves the estimate; by default, no effect.
+        The solid line shows where the
         estimate reaches it, and the dashed line where the 95% interval does.
     limit : float, optional
         The largest strength on both axes. By default they take in the solid line and the marks.
     """
     ax, effect = axes(ax, height=4.6), confounding.effect
+    threshold = effect.null if threshold is None else threshold
     marks = pd.DataFrame(columns=["cf_d", "cf_y"]) if benchmarks is None else benchmarks
     points = marks[["cf_d", "cf_y"]].to_numpy(float)
     if limit is None:
-        reach = 1.6 * confounding.robustness_value(effect.mean - threshold)
+        gap = np.log(effect.mean / threshold) if effect.null else effect.mean - threshold
+        reach = 1.6 * confounding.robustness_value(gap)
         limit = float(np.clip(1.2 * points[points < 1].max(initial=reach / 1.2), 0.01, 0.99))
     grid = limit * np.linspace(0, 1, 150) ** 2  # finest near the axes, where the lines bend
     towards = -1 if effect.mean > threshold else 1
     shift = towards * confounding.bound(grid[:, None], grid)
 
+    def shifted(value: float) -> np.ndarray:
+        return value * np.exp(shift) if effect.null else value + shift
+
     levels = MaxNLocator(8, steps=[1, 2, 5, 10])
     lines = ax.contour(
         grid,
         grid,
-        effect.mean + shift,
+        shifted(effect.mean),
         locator=levels,
         colors="0.7",
         linewidths=0.8,
@@ -57,9 +63,9 @@ def contour(
     ax.clabel(lines, fmt="%g", fontsize="small", colors=[COLOURS["grey"]])
     nearer_end = effect.interval()[towards > 0]
     for name, start, style in (("Estimate", effect.mean, "-"), ("95% interval", nearer_end, "--")):
-        if (start + shift).min() < threshold < (start + shift).max():
+        if shifted(start).min() < threshold < shifted(start).max():
             ax.contour(
-                grid, grid, start + shift, [threshold], colors=COLOURS["red"], linestyles=style
+                grid, grid, shifted(start), [threshold], colors=COLOURS["red"], linestyles=style
             )
             ax.plot([], [], style, color=COLOURS["red"], label=f"{name} reaches {threshold:g}")
             ax.legend(ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1), frameon=False)

@@ -5,6 +5,7 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 COLOURS = {
     "blue": "#0072B2",
@@ -49,6 +50,23 @@ def panels(heights: Sequence[float]) -> list[Axes]:
         if len(heights) == 1:
             return [figure.add_subplot(grid[0])]
         return [figure.add_subfigure(grid[row]).add_subplot() for row in range(len(heights))]
+
+
+def ratio_axis(ax: Axes) -> None:
+    """Put ratios on a log axis with plain numbers, where halving is as long a step as doubling."""
+    ax.set_xscale("log")
+    ax.xaxis.set_major_locator(RatioLocator())
+    ax.xaxis.set_major_formatter("{x:g}")
+    ax.xaxis.set_minor_locator(NullLocator())
+
+
+class RatioLocator(LogLocator):
+    """Round ticks for any range: even steps over a narrow one, and powers over a wide one."""
+
+    def tick_values(self, vmin: float, vmax: float) -> Any:
+        if vmax < 4 * vmin:
+            return MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(vmin, vmax)
+        return LogLocator(subs=[1, 2, 5] if vmax < 1000 * vmin else [1]).tick_values(vmin, vmax)
 
 
 def literal(text: object) -> str:

@@ -4,14 +4,17 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from bci_helpers.core.blocks import Array
-from bci_helpers.effect import Effect
-from bci_helpers.estimators.inputs import generator
+from bci_helpers.core.seeds import entropy
+from bci_helpers.result import Result, summarise
 from bci_helpers.models.sampling import draw_prior
 
+COMMON_RISK = 0.15  # above which an odds ratio is far from the risk ratio
 
-def adjust_for_bias(effect: Effect, bias: Any, *, seed: int | None = None) -> Effect:
+
+def adjust_for_bias[E: Result](effect: E, bias: Any, *, seed: Any = None) -> E:
     """Subtract a draw of the bias from each draw of the effect.
 
     The data say nothing about the bias, so its prior, taken to be independent of the models'
@@ -38,20 +41,20 @@ def adjust_for_bias(effect: Effect, bias: Any, *, seed: int | None = None) -> Ef
     """
     draws = effect.posterior()
     refuse_adjusted(effect)
-    shift = _draw(bias, len(draws), generator(seed, "adjust_for_bias"))
-    adjusted = draws - shift if effect.contrast == "difference" else draws * np.exp(-shift)
+    shift = _draw(bias, len(draws), np.random.default_rng(entropy(seed, "adjust_for_bias")))
+    adjusted = draws * np.exp(-shift) if effect.null else draws - shift
     return replace(
         effect,
-        draws=adjusted,
-        mean=float(adjusted.mean()),
-        sd=float(adjusted.std(ddof=1)),
+        **summarise(adjusted),
+        arm_summaries={},
+        joint=None,
         method=f"{effect.method}, bias-adjusted",
         diagnostics={**effect.diagnostics, "bias": shift, "unadjusted": effect},
     )
 
 
 def tipping_point(
-    effect: Effect,
+    effect: Result,
     *,
     below: float | None = None,
     above: float | None = None,
@@ -85,7 +88,7 @@ def tipping_point(
         raise TypeError("State the conclusion with one of below= and above=, as in above=0.")
     if not 0 < probability < 1:
         raise ValueError(f"The probability must lie between 0 and 1; got {probability}.")
-    if not np.isfinite(threshold) or (effect.contrast != "difference" and threshold <= 0):
+    if not np.isfinite(threshold) or (effect.null and threshold <= 0):
         raise ValueError(
             f"A {effect.contrast.replace('_', ' ')} cannot be {threshold:g}. "
             f"No effect is {effect.null:g}."
@@ -101,10 +104,44 @@ def tipping_point(
             f"{side} {threshold:g} is {held:.3f}, short of {probability:g}."
         )
     edge = np.quantile(draws, probability if above is None else 1 - probability)
-    return float(edge - threshold if effect.contrast == "difference" else np.log(edge / threshold))
+    return float(np.log(edge / threshold) if effect.null else edge - threshold)
 
 
-def refuse_adjusted(effect: Effect) -> None:
+def e_value(effect: Result, level: float = 0.95) -> pd.Series:
+    r"""Return the E-values of a ratio (VanderWeele & Ding, 2017).
+
+    To explain away a risk ratio :math:`R > 1`, a hidden confounder would need a risk ratio of at
+    least :math:`R + \sqrt{R (R - 1)}` with both the treatment and the outcome, beyond the measured
+    covariates. A ratio under 1 is inverted first. An odds ratio is read as a risk ratio if the
+    outcome is rare, and as its square if either arm's risk is over 15%, as the authors advise.
+
+    Parameters
+    ----------
+    effect : Effect
+        A result with ``contrast="ratio"`` or ``"odds_ratio"``.
+    level : float
+        The probability in the interval.
+
+    Returns
+    -------
+    Series
+        The E-value of the ``estimate``, and that of the ``interval``'s end nearer to 1, which is 1
+        if the interval includes 1.
+    """
+    if not effect.null:
+        raise ValueError(
+            f'The E-value is for a ratio, not the {effect.label}. Ask for contrast="ratio", or '
+            "use tipping_point."
+        )
+    lower, upper = effect.interval(level)
+    ratios = pd.Series({"estimate": effect.mean, "interval": np.clip(1, lower, upper)})
+    if effect.contrast == "odds_ratio" and effect.arms["mean"].max() > COMMON_RISK:
+        ratios = np.sqrt(ratios)
+    ratios = np.maximum(ratios, 1 / ratios)
+    return (ratios + np.sqrt(ratios * (ratios - 1))).rename("E-value")
+
+
+def refuse_adjusted(effect: Result) -> None:
     """Keep one bias from being counted twice."""
     if "bias" in effect.diagnostics:
         raise ValueError(

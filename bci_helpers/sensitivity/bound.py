@@ -1,15 +1,15 @@
 """The omitted-variable bound of Chernozhukov, Cinelli, Newey, Sharma and Syrgkanis."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from bci_helpers.effect import Effect
+from bci_helpers.result import Result
 from bci_helpers.errors import choose
-from bci_helpers.estimators.estimands import ESTIMANDS
+from bci_helpers.core.estimand import ESTIMANDS, Estimand
 from bci_helpers.sensitivity.bias import refuse_adjusted
 from bci_helpers.sensitivity.moments import Moments, cross_fit, moments
 
@@ -24,10 +24,11 @@ class Confounding:
         The result under scrutiny.
     sigma2, nu2 : float
         The outcome's residual variance :math:`\sigma^2`, and the mean square :math:`\nu^2` of the
-        estimand's signed weights. The bound treats both as known.
+        estimand's signed weights. The bound treats both as known. For a ratio, the weights, and
+        so every bias here, are those of its logarithm.
     """
 
-    effect: Effect
+    effect: Result
     _fitted: Moments
 
     @property
@@ -69,7 +70,9 @@ class Confounding:
         bias : float, optional
             Such as a `tipping_point`. By default, the whole of the estimate.
         """
-        odds = (self.effect.mean if bias is None else bias) ** 2 / (self.sigma2 * self.nu2)
+        if bias is None:
+            bias = np.log(self.effect.mean) if self.effect.null else self.effect.mean
+        odds = bias**2 / (self.sigma2 * self.nu2)
         return float((np.sqrt(odds**2 + 4 * odds) - odds) / 2)
 
     def benchmark(
@@ -90,16 +93,14 @@ class Confounding:
             back, kept between 0 and 1. ``bound`` is such a confounder's worst-case bias.
             ``shift`` is how far leaving the covariate out really moves the quick fits' estimate.
         """
-        analysis = self.effect.analysis
-        assert analysis is not None
+        adjusted = _measured(self.effect)
         if not isinstance(covariates, Mapping):
-            names = analysis.covariates if covariates is None else _listed(covariates)
+            names = adjusted if covariates is None else _listed(covariates)
             covariates = {name: [name] for name in names}
         rows = []
         for group in covariates.values():
-            out = [choose(name, analysis.covariates, "covariate") for name in _listed(group)]
-            rest = tuple(name for name in analysis.covariates if name not in out)
-            short = moments(self.effect.estimand, cross_fit(replace(analysis, covariates=rest)))
+            out = [choose(name, adjusted, "covariate") for name in _listed(group)]
+            short = _moments(self.effect, [name for name in adjusted if name not in out])
             gains = np.clip([short.sigma2 / self.sigma2 - 1, self.nu2 / short.nu2 - 1], 0, 1)
             rows.append([*gains, self.bound(*gains), short.estimate - self._fitted.estimate])
         return pd.DataFrame(rows, list(covariates), ["cf_y", "cf_d", "bound", "shift"])
@@ -109,11 +110,11 @@ class Confounding:
             f"{self.effect.label}\n"
             f"  Robustness value {self.robustness_value():.1%}. A hidden confounder that accounts "
             "for less than this\n  share of both the outcome's residual variance and the weights' "
-            "mean square\n  cannot bring the estimate to zero."
+            f"mean square\n  cannot bring the estimate to {'one' if self.effect.null else 'zero'}."
         )
 
 
-def confounding(effect: Effect) -> Confounding:
+def confounding(effect: Result) -> Confounding:
     """Relate a hidden confounder's strength to the bias that it could cause.
 
     This is the bound of Chernozhukov, Cinelli, Newey, Sharma and Syrgkanis, "Long story short:
@@ -125,7 +126,8 @@ def confounding(effect: Effect) -> Confounding:
     Parameters
     ----------
     effect : Effect
-        A result of `estimate`: an ATE, ATT or ATC, as a difference.
+        A result of `estimate`: an ATE, ATT or ATC. For a ratio or an odds ratio, the bound is on
+        the logarithm, to first order.
 
     Examples
     --------
@@ -134,18 +136,31 @@ def confounding(effect: Effect) -> Confounding:
     >>> hidden.robustness_value(bci.tipping_point(effect, above=0))
     >>> bci.plot.contour(hidden, hidden.benchmark())
     """
-    if effect.analysis is None:
+    if effect.source is None:
         raise ValueError(
             "The bound needs the covariates, which only a result of estimate keeps. "
             "adjust_for_bias and tipping_point take any posterior effect."
         )
-    if effect.contrast != "difference" or effect.estimand not in ESTIMANDS[:3]:
+    if effect.estimand not in ESTIMANDS[:3]:
         raise ValueError(
-            f"The bound is for an ATE, ATT or ATC as a difference, not the {effect.label}. "
+            f"The bound is for an ATE, ATT or ATC, not the {effect.label}. "
             "Estimate one of those, or use adjust_for_bias and tipping_point."
         )
     refuse_adjusted(effect)
-    return Confounding(effect, moments(effect.estimand, cross_fit(effect.analysis)))
+    return Confounding(effect, _moments(effect, _measured(effect)))
+
+
+def _measured(effect: Result) -> list[Any]:
+    """List the covariates that the analysis adjusted for."""
+    assert effect.source is not None
+    return [name for name in effect.source.adjusted_for if name in effect.source.study.covariates]
+
+
+def _moments(effect: Result, covariates: list[Any]) -> Moments:
+    assert effect.source is not None
+    study = effect.source.study
+    estimand = Estimand(effect.estimand, effect.contrast, arms=(0, effect.source.arm))
+    return moments(study, estimand, effect.source.group, cross_fit(study, covariates))
 
 
 def _listed(names: str | Sequence[str]) -> Sequence[str]:

@@ -1,0 +1,1 @@
+"""`estimate`, and the models and checks that it chooses for a table."""

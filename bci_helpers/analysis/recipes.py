@@ -1,0 +1,226 @@
+"""For each method of `estimate`: fit what it needs, and apply it to every estimand."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from bci_helpers.analysis.models import Models, Used
+from bci_helpers.core.blocks import Array, stack_blocks
+from bci_helpers.core.estimand import Estimand
+from bci_helpers.diagnostics.balance import measure
+from bci_helpers.diagnostics.overlap import check_overlap, screen
+from bci_helpers.errors import BalanceError, CollapseError
+from bci_helpers.estimators import bootstrap
+from bci_helpers.estimators.correction import correct_posterior, correct_predictions
+from bci_helpers.estimators.findings import Finding
+from bci_helpers.estimators.inputs import check_estimable, counterfactuals
+from bci_helpers.estimators.liao_zigler import average_over_designs
+from bci_helpers.learners.nuisance import dropout_weights
+from bci_helpers.estimators.refit import fixed_design
+from bci_helpers.estimators.standardisation import standardise
+from bci_helpers.estimators.tilting import tilt
+from bci_helpers.estimators.weighting import weigh
+from bci_helpers.learners.stack import FOLDS, Chances, Outcomes, learn_chances, learn_outcome
+from bci_helpers.models.problem import column_problem, curved
+
+SPLINE_DF = (6, 4, 2)  # tried in turn, before straight lines, until the arms can be balanced
+ROWS_PER_SPLINE_COLUMN = 8  # in the smallest arm
+
+
+def one_step(models: Models, estimands: list[Estimand]) -> list[Finding]:
+    """Correct the stack's predictions or, if asked for, the posteriors of regressions or BART."""
+    study, formulas = models.study, models.formulas
+    if models.engine == "bart":
+        return _correct_bart(models, estimands)
+    if "outcome_model" in formulas and ("propensity_model" in formulas or study.randomised):
+        _screen(models, estimands)
+        outcome, propensity = models.outcome(), models.propensity()
+        _record_dropout(models, "splines")
+        return [
+            correct_posterior(study, each, outcome, propensity, models.seed) for each in estimands
+        ]
+
+    chances = _chances(models, estimands)
+    outcomes = _outcomes(models, estimands, chances)
+    followed = dropout_weights(study, quick=False)
+    _record_dropout(models, "the stack")
+    findings = [
+        correct_predictions(study, each, outcomes, chances, followed, models.draws, models.seed)
+        for each in estimands
+    ]
+    if formulas:
+        return [replace(each, method="stabilised one-step correction") for each in findings]
+    return findings
+
+
+def balanced_bootstrap(models: Models, estimands: list[Estimand]) -> list[Finding]:
+    """Balance the most flexible splines that can be balanced. The report says which those were."""
+    study, overlap = models.study, _screen(models, estimands)
+
+    def attempt(spline_df: int) -> list[Finding]:
+        outcome = models.outcome_problem(spline_df, crossed=False)  # it is fitted arm by arm
+        propensity = models.propensity_problem(spline_df, to_balance=True)
+        setup = outcome, models.link, propensity, overlap, models.draws, models.seed
+        return [bootstrap.balance_and_refit(study, each, *setup) for each in estimands]
+
+    smallest_arm = study.by_cell(study.observed).sum(axis=0).min()
+    for spline_df in () if len(models.formulas) == 2 else SPLINE_DF:
+        columns = spline_df * len(curved(study.covariates, models.listed, spline_df))
+        if 0 < columns <= smallest_arm / ROWS_PER_SPLINE_COLUMN:
+            try:
+                return attempt(spline_df)
+            except (BalanceError, CollapseError):
+                continue
+    return attempt(0)
+
+
+def g_computation(models: Models, estimands: list[Estimand]) -> list[Finding]:
+    """Standardise a regression's posterior or, for clusters and weights, its bootstrap."""
+    study, overlap = models.study, _screen(models, estimands)
+    problem = models.outcome_problem()
+    modelled = any(study.cluster.name in term.factor for term in problem.design.groups.values())
+    if study.weight.given or (study.cluster.given and not modelled):
+        setup = problem, models.link, min(models.draws, bootstrap.DRAWS), models.seed
+        findings = [bootstrap.standardise_and_refit(study, each, *setup) for each in estimands]
+    else:
+        outcome = models.outcome(problem)
+        findings = [standardise(study, each, outcome, models.seed) for each in estimands]
+
+    def with_balance(finding: Finding) -> Finding:
+        weights = study.weight.values * finding.estimand.held_weights(study.arm.values, overlap)
+        caution = (
+            ""
+            if study.randomised
+            else " This method uses no weights; those above only describe the data."
+        )
+        balance = measure(study, finding.estimand, overlap, weights)
+        return replace(finding, balance=balance, caution=finding.caution + caution)
+
+    return [with_balance(each) for each in findings]
+
+
+def iptw(models: Models, estimands: list[Estimand]) -> list[Finding]:
+    """Weight by a maximum-likelihood propensity and, where outcomes are missing, for dropout."""
+    study = models.study
+    _screen(models, estimands)
+    for_arm = for_dropout = fixed_design(models.propensity_problem())
+    if not study.observed.all():
+        if "propensity_model" not in models.formulas:
+            data, beyond = models.columns
+            names = models.listed + beyond
+            for_dropout = fixed_design(column_problem(data, names, response="", y=study.observed))
+        seen = models.used.get("propensity_model", Used("", models.listed)).covariates
+        models.used["dropout_model"] = Used("linear", seen)
+    return [weigh(study, each, for_arm, for_dropout) for each in estimands]
+
+
+def liao_zigler(models: Models, estimands: list[Estimand]) -> list[Finding]:
+    """Average weighted regressions over a logistic propensity's posterior."""
+    _screen(models, estimands)
+    propensity = models.propensity()
+    return [average_over_designs(models.study, each, propensity, models.seed) for each in estimands]
+
+
+def entropic_tilting(models: Models, estimands: list[Estimand]) -> list[Finding]:
+    """Tilt the posteriors of two regressions."""
+    _screen(models, estimands)
+    fits = models.outcome(), models.propensity()
+    return [tilt(models.study, each, *fits, models.seed) for each in estimands]
+
+
+RECIPES: dict[str, Callable[[Models, list[Estimand]], list[Finding]]] = {
+    recipe.__name__: recipe
+    for recipe in (one_step, balanced_bootstrap, g_computation, iptw, liao_zigler, entropic_tilting)
+}
+USUAL_DRAWS = dict.fromkeys(RECIPES, 4000) | {
+    "one_step": bootstrap.DRAWS,
+    "balanced_bootstrap": bootstrap.DRAWS,
+    "bart": 800,
+}
+
+
+def _screen(models: Models, estimands: list[Estimand]) -> Array:
+    """Check overlap on every covariate by a quick spline model, and return its log probabilities."""
+    log_probabilities = screen(models.study)
+    for estimand in estimands:
+        check_overlap(models.study, estimand, log_probabilities)
+    return log_probabilities
+
+
+def _chances(models: Models, estimands: list[Estimand]) -> Chances:
+    """Return each row's chance of each arm: known, from a formula, or learnt by the stack."""
+    study = models.study
+    if study.randomised or "propensity_model" in models.formulas:
+        known = _screen(models, estimands)
+        known = known if study.randomised else models.propensity().central()
+        return Chances(known, known, {})
+    chances = learn_chances(
+        study.covariates[models.listed],
+        study.arm.values,
+        weights=study.weight.values,
+        folds=study.folds(FOLDS),
+    )
+    for estimand in estimands:
+        check_overlap(study, estimand, chances.raw)
+    models.used["propensity_model"] = Used("the stack", models.listed, chances.shares)
+    return chances
+
+
+def _outcomes(models: Models, estimands: list[Estimand], chances: Chances) -> Outcomes:
+    """Return each row's mean under each arm, from a formula or learnt by the stack."""
+    study = models.study
+    if "outcome_model" in models.formulas:
+        fit = models.outcome()
+        for estimand in estimands:
+            check_estimable(fit.problem, study, estimand)
+        blocks = map(fit.mean, counterfactuals(fit.problem, study, tuple(range(study.shape[1]))))
+        means = [
+            stack_blocks(lambda rows, mean=mean: mean(rows).mean(axis=1), len(study), fit.n_draws)
+            for mean in blocks
+        ]
+        return Outcomes(np.column_stack(means), np.empty(0), np.empty(0), {})
+    outcomes = learn_outcome(
+        study.covariates[models.listed],
+        study.arm.values,
+        study.outcome.values,
+        scale=study.scale,
+        exposure=study.exposure.values,
+        weights=study.weight.values,
+        folds=study.folds(FOLDS),
+        log_propensity=None if study.randomised else chances.log_probabilities,
+    )
+    scale = "" if study.scale == "identity" else f", on the {study.scale} scale"
+    models.used["outcome_model"] = Used(f"the stack{scale}", models.listed, outcomes.shares)
+    return outcomes
+
+
+def _correct_bart(models: Models, estimands: list[Estimand]) -> list[Finding]:
+    """Fit BART to whichever of the two models has no formula, and hold its propensity."""
+    study, formulas = models.study, models.formulas
+    if study.cluster.given or study.shape[1] > 2 or len(formulas) == 2:
+        raise ValueError(
+            'engine="bart" cannot take cluster=, three or more arms, or a formula for both '
+            "models. Leave it out: the default takes them all."
+        )
+    _screen(models, estimands)
+    held = "propensity_model" not in formulas and not study.randomised
+    propensity = models.propensity(engine="bart") if held else models.propensity()
+    if "outcome_model" in formulas:
+        outcome = models.outcome()
+    else:
+        outcome = models.outcome(engine="bart", propensity=propensity.fit)
+    _record_dropout(models, "splines")
+    findings = [
+        correct_posterior(study, each, outcome, propensity, models.seed, held) for each in estimands
+    ]
+    if formulas:
+        return findings
+    return [
+        replace(each, method="BART around splines, with a one-step correction") for each in findings
+    ]
+
+
+def _record_dropout(models: Models, form: str) -> None:
+    if not models.study.observed.all():
+        models.used["dropout_model"] = Used(form, list(models.study.covariates))

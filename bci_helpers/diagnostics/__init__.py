@@ -1,0 +1,1 @@
+"""Whether the arms overlap, and how well weighting balances them."""

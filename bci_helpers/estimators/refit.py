@@ -1,0 +1,177 @@
+"""Running a Bayesian bootstrap whose regressions are refitted under every set of weights."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from bci_helpers.core.blocks import Array, stack_blocks
+from bci_helpers.core.estimand import Estimand
+from bci_helpers.core.progress import progress_bar
+from bci_helpers.core.score import Rows, Sums, score_sums
+from bci_helpers.core.stabilise import Evidence, stabilised_means
+from bci_helpers.core.study import Study
+from bci_helpers.errors import CollapseError
+from bci_helpers.models.base import Fit, LinearFit
+from bci_helpers.models.design import independent_columns, invert
+from bci_helpers.models.families import CUMULANTS, INVERSE_LINKS
+from bci_helpers.models.newton import minimise
+from bci_helpers.models.problem import Problem
+
+JACKKNIFE_GROUPS = 1000  # with more clusters than this, or than draws, they are left out in groups
+LINK_RIDGE = 1.5**-2  # a weak prior that keeps a risk's or a rate's slopes finite
+
+
+class Refitted(NamedTuple):
+    """The models under some sets of bootstrap weights. Arrays are draws × rows."""
+
+    means: list[Array]  # the predictions under each of the estimand's arms
+    weights: Array  # each row's weight as an observation of its own arm
+    imbalance: Array  # the worst that the weights leave, for each draw
+
+
+type Refit = Callable[[Array, Array], Refitted]
+"""Refits the models, given the rows' bootstrap weights and their shares in the target."""
+
+
+class Regression:
+    """A weighted regression that is refitted many times, each from the first fit's solution."""
+
+    def __init__(self, matrix: Array, link: str, ridge: float = 1e-6) -> None:
+        self.matrix, self.cumulant = matrix, CUMULANTS[link]
+        # The columns are standardised, so one ridge suits them all; the intercept is left free.
+        self.precision = ridge * np.diag(np.ptp(matrix, axis=0) > 1e-9)
+        self.start, self.hessian = np.zeros(matrix.shape[1]), None
+
+    def solve(self, weights: Array, target: Array) -> Array:
+        """Find the coefficients at which Σ weight × mean × row equals ``target``, in each draw."""
+        problem = self.matrix, self.cumulant, weights, target, self.precision
+        coefficients, hessian = minimise(*problem, self.start, near=self.hessian)
+        if self.hessian is None:
+            self.start, self.hessian = coefficients[0], hessian[0]
+        return coefficients
+
+
+class OutcomeRegression:
+    """A `Regression` of the outcome on some of the rows, in units that suit Newton's method."""
+
+    def __init__(self, study: Study, link: str, matrix: Array, rows: Array) -> None:
+        y = study.y[study.observed]
+        self.origin = y.mean() if link == "identity" else 0
+        self.unit = {"identity": y.std(), "log": y.mean(), "logit": 1}[link]
+        self.link, self.rows, self.time = link, rows, study.time[rows]
+        self.regression = Regression(matrix[rows], link, 1e-6 if link == "identity" else LINK_RIDGE)
+        standard = (study.y[rows] - self.origin * self.time) / self.unit
+        self.cross_products = matrix[rows] * standard[:, None]
+
+    def predict(self, weights: Array, *matrices: Array) -> list[Array]:
+        """Fit under ``weights`` (draws × all rows), and predict each design matrix."""
+        own = weights[:, self.rows]
+        coefficients = self.regression.solve(own * self.time, own @ self.cross_products)
+        mean = INVERSE_LINKS[self.link]
+        return [self.origin + self.unit * mean(coefficients @ matrix.T) for matrix in matrices]
+
+
+class Resampler:
+    """Scores refitted models under the study's bootstrap weights, or with clusters left out."""
+
+    def __init__(self, study: Study, estimand: Estimand, refit: Refit, seed: Any) -> None:
+        self.study, self.estimand, self.refit = study, estimand, refit
+        self.rng = np.random.default_rng(seed)
+        self.bootstrap, self.rows = study.bootstrap(self.rng), Rows.of(study)
+        self.total = self.rows.totaller(study.shape[0])
+        self.share = study.weight.values * estimand.members(study.arm.values)
+        self.whole = refit(study.weight.values[None], self.share[None])
+
+    def draw(self, first: int, last: int) -> tuple[Sums, Array]:
+        """Return the score's sums and the imbalance, for a range of draws."""
+
+        def weights(part: slice) -> Array:
+            return self.bootstrap.by_draw(slice(first + part.start, first + part.stop))
+
+        return self._score(weights, last - first, "bootstrap")
+
+    def stabilise(self, sums: Sums) -> tuple[Array, Array]:
+        """Return draws of the means, and the stretch that gives them the jackknife's SD."""
+        count = min(len(sums.target), JACKKNIFE_GROUPS, self.bootstrap.count)
+        group = self.rng.permutation(self.bootstrap.count) % count
+        left_out, _ = self._score(
+            lambda part: 1.0 * (group != np.arange(count)[part, None]), count, "jackknife"
+        )
+        wanted = (count - 1) * np.nanvar(_differences(left_out), axis=0).sum(axis=1)
+        found = np.var(_differences(sums), axis=0).sum(axis=1)
+        stretch = np.sqrt(np.divide(wanted, found, out=np.ones_like(found), where=found > 0))
+
+        own_arm = [self.rows.arm == arm for arm in self.estimand.arms]
+        fitted = np.select(own_arm, [mean[0] for mean in self.whole.means])
+        evidence = Evidence.weigh(self.study, self.estimand, self.whole.weights[0], fitted)
+        return stabilised_means(sums, replace(evidence, inflation=stretch), self.rng), stretch
+
+    def _score(
+        self, weights: Callable[[slice], Array], draws: int, name: str
+    ) -> tuple[Sums, Array]:
+        imbalance, rows = np.empty(draws), len(self.study)
+
+        def block(part: slice) -> Array:
+            xi = weights(part)[:, self.bootstrap.unit]
+            if self.estimand.population:
+                share = xi * self.share
+            else:
+                xi, share = xi / xi.mean(axis=1, keepdims=True), self.share[None]
+            refitted = self.refit(xi * self.study.weight.values, share)
+            imbalance[part] = refitted.imbalance
+            means, arms = [mean.T for mean in refitted.means], self.estimand.arms
+            bar.update(len(xi))
+            return score_sums(self.rows, arms, means, share.T, refitted.weights.T, self.total).T
+
+        # Long tables still get several draws a block, so that each pass over them does more.
+        with progress_bar(draws, name) as bar:
+            sums = stack_blocks(block, draws, min(2 * rows, max(8192, rows // 16)))
+        return Sums(*np.moveaxis(sums, -1, 0)), imbalance
+
+
+def refuse_swamped(means: Array) -> None:
+    """Refuse draws of which a few are so wild that the SD exceeds the 95% interval's length."""
+    effects = means[..., 1:] - means[..., :1]
+    length = np.ptp(np.quantile(effects, [0.025, 0.975], axis=0), axis=0)
+    if np.any((effects.std(axis=0) > length) & (length > 1e-9 * np.abs(effects.mean(axis=0)))):
+        raise CollapseError(
+            "The weights have collapsed in some bootstrap draws, which swamp the rest. "
+            "Simplify the propensity model, or use one_step."
+        )
+
+
+def require_regression(fit: Fit, method: str, logit_only: bool = False) -> None:
+    """Refuse a fit that cannot be refitted from its design alone."""
+    if not isinstance(fit, LinearFit) or (logit_only and fit.link == "probit"):
+        raise ValueError(
+            f"{method} refits its models, so {fit.formula!r} must be a regression"
+            f"{' with the logit link' * logit_only}, not BART. Use one_step."
+        )
+
+
+def fixed_design(problem: Problem, frames: list[pd.DataFrame] | None = None) -> Array:
+    """Return the design in columns that are orthogonal on the fitted rows.
+
+    Given ``frames``, return the same columns for each of those, stacked along the first axis.
+    """
+    design = problem.design
+    if design.groups:
+        raise ValueError(
+            f"This method refits its models, so {problem.formula!r} must be a fixed-effect "
+            "regression. Leave out its group-level terms, with cluster= instead, or use one_step."
+        )
+    matrix = design.fixed(problem.data)
+    keep, triangle = independent_columns(matrix, "Intercept" in design.terms)
+    if frames is not None:
+        matrix = np.array([design.fixed(frame) for frame in frames])
+    return matrix[..., keep] @ invert(triangle)
+
+
+def _differences(sums: Sums) -> Array:
+    """Return each arm's doubly robust mean minus the control's, with normalised weights."""
+    with np.errstate(invalid="ignore"):
+        means = sums.modelled / sums.target + (sums.observed - sums.expected) / sums.time
+    return means[..., 1:] - means[..., :1]

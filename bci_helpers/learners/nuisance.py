@@ -1,0 +1,52 @@
+"""The quick side models that any method may need: of time at risk, and of dropout."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from bci_helpers.core.blocks import Array
+from bci_helpers.core.study import Study
+from bci_helpers.learners.stack import FOLDS, learn_chances, learn_outcome
+
+MIN_WEIGHT = 1e-9  # the learners take no weight of exactly zero
+
+
+def with_expected_exposure(study: Study) -> Study:
+    """Model each row's time at risk, from its arm and covariates.
+
+    A rate is E[Y | arm, x] / E[time | arm, x], so a residual is Y − rate × time, divided by this
+    expectation. A wrong model here only changes how the rows' rates are weighted together.
+    """
+    time, arm, weights = study.exposure.values, study.arm.values, study.weight.values
+    if np.ptp(time) == 0 or not study.covariates.shape[1]:
+        typical = np.bincount(arm, weights * time) / np.bincount(arm, weights).clip(MIN_WEIGHT)
+        return replace(study, expected_exposure=np.where(typical > 0, typical, 1)[arm])
+    learnt = learn_outcome(
+        study.covariates,
+        arm,
+        time,
+        scale="log",
+        exposure=np.ones(len(study)),
+        weights=weights.clip(MIN_WEIGHT),
+        folds=study.folds(FOLDS),
+        quick=True,
+    )
+    expected = learnt.means[np.arange(len(study)), arm]
+    return replace(study, expected_exposure=expected.clip(time.min(), time.max()))
+
+
+def dropout_weights(study: Study, quick: bool = True) -> Array:
+    """Return one over the chance of being observed for each observed row, and 0 for the rest."""
+    observed = study.observed
+    if observed.all():
+        return np.ones(len(study))
+    predictors = study.covariates.copy(deep=False)
+    predictors[study.arm.name] = study.arm.values
+    chances = learn_chances(
+        predictors.astype({study.arm.name: "category"}),
+        observed.astype(int),
+        weights=study.weight.values.clip(MIN_WEIGHT),
+        folds=study.folds(FOLDS),
+        quick=quick,
+    )
+    return observed * np.exp(-chances.log_probabilities[:, 1])
