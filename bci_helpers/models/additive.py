@@ -10,7 +10,7 @@ import pandas as pd
 
 from bci_helpers.core.blocks import Array
 from bci_helpers.models.design import check_size, independent_columns
-from bci_helpers.models.families import FAMILIES
+from bci_helpers.models.families import CUMULANTS
 from bci_helpers.models.newton import minimise
 
 MAX_KNOTS = 6
@@ -117,7 +117,7 @@ def fit_additive(
     gram = None if binary else (matrix.T * weights) @ matrix
     for _ in range(12):
         if gram is None:
-            cumulant, penalty = FAMILIES["bernoulli"].cumulant, np.diag(precision)
+            cumulant, penalty = CUMULANTS["logit"], np.diag(precision)
             (coefficients,), (hessian,) = minimise(
                 matrix, cumulant, weights[None], target, penalty, coefficients, iterations=1
             )

@@ -1,20 +1,26 @@
 """`from_bambi`: a model that the user fitted, as a `Fit`."""
 
 import zlib
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from scipy.special import logit
 
 from bci_helpers.core import tables
+from bci_helpers.core.blocks import Array
 from bci_helpers.errors import ConvergenceError, choose
 from bci_helpers.models.base import LinearFit
-from bci_helpers.models.design import Design, parse
-from bci_helpers.models.families import FAMILIES, INVERSE_LINKS
+from bci_helpers.models.families import ALIASES, FAMILIES, INVERSE_LINKS
+from bci_helpers.models.linear import CategoricalFit, OrdinalFit, TwoPartFit
+from bci_helpers.models.problem import Problem, bambi_design, bambi_problem
 from bci_helpers.models.sampling import diagnose_chains
 
 MAX_RHAT = 1.05
 MIN_ESS = 100
 MAX_DIVERGENT_SHARE = 0.01
+SYMMETRIC_LINKS = ["logit", "probit"]
+KINDS = {"ordinal": OrdinalFit, "categorical": CategoricalFit, "hurdle_gamma": TwoPartFit}
 
 
 def from_bambi(model: Any, idata: Any, *, treated: Any = None) -> LinearFit:
@@ -23,10 +29,11 @@ def from_bambi(model: Any, idata: Any, *, treated: Any = None) -> LinearFit:
     Parameters
     ----------
     model : bambi.Model
-        Of the Gaussian, Student-t, gamma, beta, Bernoulli, Poisson or negative binomial family,
-        with an identity, log, logit or probit link. Group-level effects are kept at their fitted
-        values. Under a log link an ``offset()`` is read as log exposure, and means are then per
-        unit of exposure.
+        Of the Gaussian, Student-t, gamma, hurdle gamma, beta, Bernoulli, Poisson, negative
+        binomial, cumulative or categorical family, with an identity, log, logit, probit or softmax
+        link. Other parameters, such as ``sigma`` or a hurdle's ``psi``, may have their own
+        formulas. Group-level effects are kept at their fitted values. Under a log link an
+        ``offset()`` is read as log exposure, and means are then per unit of exposure.
     idata : xarray.DataTree
         What ``model.fit`` returned.
     treated : optional
@@ -37,85 +44,101 @@ def from_bambi(model: Any, idata: Any, *, treated: Any = None) -> LinearFit:
     ConvergenceError
         If R-hat is over 1.05, an effective size under 100, or over 1% of the draws diverged.
     """
-    family = choose(model.family.name, [*FAMILIES, "t", "gamma", "beta"], "family for from_bambi:")
-    parent = model.family.likelihood.parent
-    link = choose(model.family.link[parent].name, INVERSE_LINKS, "link for from_bambi:")
-    part = model.parameters[parent]
-    if part.hsgp_terms or (part.offset_terms and link != "log"):
-        raise ValueError("from_bambi takes no hsgp() term, and an offset() only with a log link.")
-    if family == "bernoulli":
-        choose(link, ["logit", "probit"], "link for a Bernoulli model:")
+    name, parent = model.family.name, model.family.likelihood.parent
+    family = choose(ALIASES.get(name, name), [*FAMILIES, "t", "beta"], "family for from_bambi:")
+    link = model.family.link[parent].name
+    if family in ("bernoulli", "ordinal"):
+        choose(link, SYMMETRIC_LINKS, f"link for a {name.capitalize()} model:")
+    elif family != "categorical":
+        choose(link, INVERSE_LINKS, "link for from_bambi:")
+    if model.parameters[parent].offset_terms and link != "log":
+        raise ValueError("from_bambi takes an offset() only with a log link.")
 
-    common = {
-        name: term
-        for name, term in (part.design.common.terms if part.design.common else {}).items()
-        if name not in part.offset_terms
-    }
-    group = dict(part.design.group.terms) if part.design.group else {}
-    design = Design(common, group, np.arange(sum(len(term.labels) for term in common.values())))
-    posterior = idata["posterior"]
-    chains = posterior.sizes["chain"]
+    problem, posterior = bambi_problem(model), idata["posterior"]
+    theta, used = _coefficients(model, posterior, parent)
+    width, own = len(problem.design.labels), {}
+    if family == "ordinal":
+        used.append(model.parameters["threshold"].alias or "threshold")
+        theta = np.hstack([theta, _draws(posterior[used[-1]])])
+    elif family == "hurdle_gamma":
+        chance, names, own = _chance_of_a_cost(model, posterior)
+        theta, used = np.hstack([theta, chance]), used + names
+    elif family == "bernoulli" and problem.response in problem.table:
+        problem, sign = _with_treated_second(problem, model, treated)
+        theta = sign * theta
 
-    def draws_of(name: str) -> Any:
-        values = posterior[name]
-        factor = [dim for dim in values.dims if dim.endswith("__factor_dim")]
-        ordered = values.transpose("chain", "draw", *factor, ...).to_numpy()
-        return ordered.reshape(chains * posterior.sizes["draw"], -1)
+    others = [x for x, values in posterior.data_vars.items() if values.ndim == 2 and x not in used]
+    auxiliary = {each: _draws(posterior[each])[:, 0] for each in others}
+    return KINDS.get(family, LinearFit)(
+        problem=problem,
+        family=family,
+        link=link,
+        engine="bambi",
+        diagnostics=_check(idata, np.column_stack([theta, *auxiliary.values()])),
+        chains=posterior.sizes["chain"],
+        fingerprint=zlib.crc32(problem.y.tobytes()),
+        entropy=zlib.crc32(problem.y.tobytes()),
+        theta=theta,
+        to_raw=np.eye(width),
+        auxiliary=auxiliary,
+        **own,
+    )
 
-    beta = np.hstack([draws_of(part.terms[name].alias or name) for name in (*common, *group)])
-    others = [name for name, values in posterior.data_vars.items() if values.ndim == 2]
-    auxiliary = {name: draws_of(name)[:, 0] for name in others if name not in common}
-    checks = diagnose_chains(np.column_stack([beta, *auxiliary.values()]), chains)
+
+def _draws(values: Any) -> Array:
+    """Flatten a variable to draws × values, by response level first and then by group."""
+    levels = [dim for dim in values.dims if dim.endswith("_reduced_dim")]
+    groups = [dim for dim in values.dims if dim.endswith("__factor_dim")]
+    ordered = values.transpose("chain", "draw", *levels, *groups, ...).to_numpy()
+    return ordered.reshape(values.sizes["chain"] * values.sizes["draw"], -1)
+
+
+def _coefficients(model: Any, posterior: Any, parameter: str) -> tuple[Array, list[str]]:
+    """Return one parameter's coefficients in its design's order, and their variables' names."""
+    part = model.parameters[parameter]
+    prefix = f"{part.prefix}_" if part.prefix else ""
+    terms = [*(part.design.common.terms if part.design.common else ())]
+    terms += part.design.group.terms if part.design.group else ()
+    names = [part.terms[x].alias or prefix + x for x in terms if x not in part.offset_terms]
+    draws = posterior.sizes["chain"] * posterior.sizes["draw"]
+    levels = len(model.response_term.levels) - 1 if model.family.name == "categorical" else 1
+    blocks = [_draws(posterior[name]).reshape(draws, levels, -1) for name in names]
+    return np.concatenate(blocks, axis=2).reshape(draws, -1), names
+
+
+def _chance_of_a_cost(model: Any, posterior: Any) -> tuple[Array, list[str], dict[str, Any]]:
+    """Read ψ, which in PyMC is the chance of a positive value, not of a zero."""
+    if "psi" in model.distributional_components:
+        link = choose(model.family.link["psi"].name, SYMMETRIC_LINKS, "link for psi:")
+        own = {"chance_design": bambi_design(model, "psi"), "chance_link": link}
+        return *_coefficients(model, posterior, "psi"), own
+    part = model.parameters["psi"]
+    name, draws = part.alias or "psi", posterior.sizes["chain"] * posterior.sizes["draw"]
+    psi = _draws(posterior[name]) if name in posterior else np.full((draws, 1), part.prior)
+    return logit(psi), [name], {"chance_design": None, "chance_link": "logit"}
+
+
+def _with_treated_second(problem: Problem, model: Any, treated: Any) -> tuple[Problem, int]:
+    """Count the treated value as 1. If Bambi modelled the other, the coefficients change sign."""
+    if treated is None:
+        treated = model.response_term.term.components[0].reference
+    arms = tables.read_arms(tables.column(problem.table, problem.response), treated)
+    sign = 1 if np.array_equal(arms.codes, problem.y) else -1
+    return replace(problem, y=arms.codes.astype(float), levels=arms.labels), sign
+
+
+def _check(idata: Any, draws: Array) -> dict[str, float]:
+    checks = diagnose_chains(draws, idata["posterior"].sizes["chain"])
     statistics = idata.children.get("sample_stats", {})
     checks["divergences"] = int(np.sum(statistics.get("diverging", 0)))
     if not (
         checks["rhat"] <= MAX_RHAT
         and checks["ess"] >= MIN_ESS
-        and checks["divergences"] <= MAX_DIVERGENT_SHARE * len(beta)
+        and checks["divergences"] <= MAX_DIVERGENT_SHARE * len(draws)
     ):
         raise ConvergenceError(
             f"This Bambi fit has not converged (R-hat {checks['rhat']:.2f}, effective size "
             f"{checks['ess']:,.0f}, {checks['divergences']:,} divergences). Scale its predictors, "
             'pass init="adapt_diag" or take more draws; or use bci_helpers.fit.'
         )
-
-    table = tables.as_frame(model.data.loc[_used_rows(model, part)])
-    response = model.response_term.name
-    y = np.asarray(model.response_term.data, float).ravel()
-    if family == "bernoulli" and response in table:
-        if treated is None:
-            treated = model.response_term.term.components[0].reference
-        ones = tables.read_arms(tables.column(table, response), treated).treated
-        if not np.array_equal(ones, y):  # Bambi modelled the other label; the links are symmetric
-            y, beta = ones.astype(float), -beta
-    offsets = [np.ravel(term.data) for term in part.offset_terms.values()]
-    used = set().union(*(term.var_names for term in (*common.values(), *group.values())))
-    return LinearFit(
-        formula=model.formula.main,
-        family=family,
-        link=link,
-        engine="bambi",
-        diagnostics=checks,
-        chains=chains,
-        design=design,
-        table=table,
-        data=table.reset_index(drop=True),
-        response=response,
-        predictors=tuple(
-            name for name in parse(model.formula.main)[1].predictors if name in used & {*table}
-        ),
-        y=y,
-        exposure=np.exp(sum(offsets, np.zeros(len(y)))),
-        exposure_name="exposure" if offsets else None,
-        treated=treated,
-        fingerprint=zlib.crc32(y.tobytes()),
-        entropy=zlib.crc32(y.tobytes()),
-        theta=beta,
-        to_raw=np.eye(beta.shape[1]),
-        auxiliary=auxiliary,
-    )
-
-
-def _used_rows(model: Any, part: Any) -> Any:
-    """Mark the rows that Bambi kept, which under ``dropna=True`` are the complete ones."""
-    return model.data[part.design.data.columns].notna().all(axis=1).to_numpy()
+    return checks

@@ -6,102 +6,75 @@ column carries the smooth part, and the trees find the thresholds and interactio
 
 from dataclasses import dataclass, replace
 from math import ceil
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
+from scipy.special import ndtr
 
 from bci_helpers.core import tables
 from bci_helpers.core.blocks import Array, Block, stack_blocks
+from bci_helpers.core.limits import check_size
 from bci_helpers.core.progress import progress_bar
-from bci_helpers.errors import TableError, choose
-from bci_helpers.models.additive import AdditiveBasis, fit_additive
-from bci_helpers.models.base import Fit, check_same_rows
-from bci_helpers.models.design import Design, check_size
-from bci_helpers.models.families import expit
+from bci_helpers.errors import ConvergenceError, TableError, choose
+from bci_helpers.models.additive import fit_additive
+from bci_helpers.models.bart_features import Features
+from bci_helpers.models.base import Fit, both_levels, check_same_rows
+from bci_helpers.models.families import FAMILIES, Family, log_odds
+from bci_helpers.models.families.base import Rows
 from bci_helpers.models.forest import Forests, Sampler, as_dataset
+from bci_helpers.models.problem import Problem
+from bci_helpers.models.sampling import diagnose_chains
 
-SCREENING_ROUNDS = 2
 MAX_ROWS = 1_000_000
-SPLINE_CELLS = 10_000_000
-RANK_GRID = 256
+MAX_CHAIN_ERROR = 0.2  # in posterior SDs; with four chains, about an R-hat of 1.1
+MAX_EFFECT_RHAT = 1.5
+PILOT_STEPS = 6
+PILOT_DEPTH = 3  # how far below the overall log rate the pilot may go: with no events, −∞
+KNEE = 0.25  # the share of the pilot's rate below which a mean bends away from zero
 
 
 @dataclass(frozen=True, eq=False)
-class Features:
-    """What the model sees of a row: ranks for the trees, and a basis for the smooth part."""
+class Pilot:
+    """A smooth fit of the log rate, around which BART's model of a count or cost is linearised.
 
-    design: Design
-    propensity: Fit | None
-    varying: Array  # which of the design's columns, and the propensity's score, are not constant
-    treatment: Array  # which of those is the treatment, if it is known
-    cuts: list[Array]
-    basis: AdditiveBasis
-    treatment_mean: Array
+    With η₀ the pilot's log rate, BART fits the working response η₀ + rate / exp(η₀) − 1, as one
+    step of fitting a log-link regression does. Undoing that gives E[Y | x] / E[exposure | x],
+    whether or not the pilot is right.
+    """
+
+    coefficients: Array
+    bounds: tuple[float, float]
 
     @classmethod
-    def learn(cls, design: Design, data: pd.DataFrame, propensity: Fit | None) -> "Features":
-        """Fix the coding on the fitted rows."""
-        columns = _columns(design, propensity, data)
-        varying = np.ptp(columns, axis=0) > 0
-        columns = columns[:, varying]
-        treatment = np.zeros(columns.shape[1], bool)
-        if propensity is not None:
-            matches = (propensity.y == columns.T).all(1) | (1 - propensity.y == columns.T).all(1)
-            treatment[np.flatnonzero(matches)[:1]] = True
-        grid = np.linspace(0, 1, RANK_GRID)
-        cuts = [np.unique(np.quantile(each, grid, method="lower")) for each in columns.T]
-        basis = AdditiveBasis.learn(columns[:, ~treatment], SPLINE_CELLS)
-        return cls(
-            design, propensity, varying, treatment, cuts, basis, columns[:, treatment].mean(0)
-        )
+    def learn(cls, smooth: Array, groups: Array, rows: Rows, family: Family) -> "Pilot":
+        """Fit by iteratively reweighted ridge regression, in steps of limited size."""
+        level = family.level(rows)
+        pilot = cls(np.zeros(len(groups)), (level, level))
+        for _ in range(PILOT_STEPS):
+            y, weights = pilot.working_response(smooth, rows, family)
+            coefficients = fit_additive(smooth, groups, y - level, False, weights)[0]
+            coefficients[0] += level
+            top = np.clip((smooth @ coefficients).max(), level, pilot.bounds[1] + 1)
+            pilot = cls(coefficients, (level - PILOT_DEPTH, top))
+        return pilot
 
-    def with_products(self, columns: Array, y: Array, weights: Array, binary: bool) -> "Features":
-        """Screen for pairwise interactions, which trees are slow to find among many columns."""
-        features = self
-        for _ in range(SCREENING_ROUNDS):
-            smooth = features.smooth(columns)
-            eta = smooth @ fit_additive(smooth, features.groups, y, binary, weights)[0]
-            residual = weights * (y - (expit(eta) if binary else eta))
-            basis = features.basis.with_products(columns[:, ~self.treatment], residual)
-            if basis.products == features.basis.products:
-                break
-            features = replace(features, basis=basis)
-        return features
+    def log_rate(self, smooth: Array) -> Array:
+        return np.clip(smooth @ self.coefficients, *self.bounds)
 
-    def columns(self, frame: pd.DataFrame) -> Array:
-        return _columns(self.design, self.propensity, frame)[:, self.varying]
+    def working_response(self, smooth: Array, rows: Rows, family: Family) -> tuple[Array, Array]:
+        """Return the working response and its weights."""
+        log_rate = self.log_rate(smooth)
+        precision = rows.exposure * np.exp((2 - family.variance_power) * log_rate)
+        return log_rate + rows.y / rows.exposure / np.exp(log_rate) - 1, _weights(rows, precision)
 
-    def ranks(self, columns: Array) -> Array:
-        """Rank each column, so that neither units nor skewness affect where a tree can split."""
-        ranked = [
-            np.searchsorted((cuts[1:] + cuts[:-1]) / 2 + 1e-7 * np.diff(cuts), values)
-            for cuts, values in zip(self.cuts, columns.T, strict=True)
-        ]
-        return np.column_stack(ranked or [np.zeros(len(columns))]).astype(float)
-
-    def smooth(self, columns: Array) -> Array:
-        """Evaluate the basis, and again times the treatment, whose effect may vary smoothly."""
-        basis = self.basis(columns[:, ~self.treatment])
-        if not self.treatment.any():
-            return basis
-        return np.hstack([basis, basis * (columns[:, self.treatment] - self.treatment_mean)])
-
-    @property
-    def groups(self) -> Array:
-        """Which smooth coefficients share a prior; the treatment and the propensity are free."""
-        main = self.basis.groups
-        interactions = main + np.outer(main[:, 0] > 0, [3, 0])
-        if self.propensity is not None and self.varying[-1]:
-            main[len(self.basis.means), 0] = 0
-        return np.vstack([main, interactions]) if self.treatment.any() else main
-
-
-def _columns(design: Design, propensity: Fit | None, frame: pd.DataFrame) -> Array:
-    columns = design.fixed(frame)
-    if propensity is None:
-        return columns
-    return np.column_stack([columns, propensity.score(propensity.recode(frame))])
+    def rate(self, smooth: Array, eta: Array) -> Array:
+        """Turn fitted working responses into rates, which a smooth bend keeps above zero."""
+        log_rate = self.log_rate(smooth)[:, None]
+        ratio = 1 + eta - log_rate
+        low = ratio < KNEE
+        ratio[low] = KNEE**2 / (2 * KNEE - ratio[low])
+        return np.exp(log_rate) * ratio
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -114,71 +87,151 @@ class BartFit(Fit):
     order: Array  # the stored draws that this fit uses
     origin: float
     unit: float
-    fitted_score: Array
+    pilot: Pilot | None
+    fitted_score: Array | None  # a probit's mean linear predictor, as table rows × chains
+
+    overfits: ClassVar[bool] = True
+
+    @property
+    def description(self) -> str:
+        if self.family == "bernoulli":
+            return "bernoulli family"
+        if self.pilot is not None:
+            return "normal working model of a positive rate"
+        return "normal working model of the level" if self.family == "ordinal" else "gaussian family"
 
     @property
     def n_draws(self) -> int:
         return len(self.order)
 
-    def linear_predictor(self, frame: pd.DataFrame) -> Block:
-        columns = self.features.columns(frame)
-        ranks = self.features.ranks(columns)
+    @property
+    def coefficients(self) -> pd.DataFrame:
+        """Raise an error that says what to use instead, since trees have no coefficients."""
+        raise NoCoefficientsError(
+            "A BART fit has no coefficients, so no summary() or to_arviz() either. Use predict() "
+            "for draws of the mean, or pass the fit to an estimator and summarise the effect."
+        )
 
-        def block(rows: slice) -> Array:
-            eta = self.features.smooth(columns[rows]) @ self.smooth.T
-            eta += self.forests.predict(as_dataset(ranks[rows])).reshape(eta.shape)
-            return self.origin + self.unit * eta[:, self.order]
+    def _predict(self, columns: Array) -> tuple[Array, Array]:
+        """Return these rows' smooth basis, and their linear predictor as rows × draws."""
+        smooth = self.features.smooth(columns)
+        eta = smooth @ self.smooth.T
+        if len(columns):
+            eta += self.forests.predict(as_dataset(self.features.ranks(columns))).reshape(eta.shape)
+        return smooth, self.origin + self.unit * eta[:, self.order]
+
+    def mean(self, frame: pd.DataFrame) -> Block:
+        columns = self.features.columns(frame)
+
+        def block(rows: Any) -> Array:
+            smooth, eta = self._predict(columns[rows])
+            if self.pilot is not None:
+                return self.pilot.rate(smooth, eta)
+            if self.family == "ordinal":
+                return np.clip(eta, 1, len(self.problem.levels))
+            return ndtr(eta) if self.family == "bernoulli" else eta
 
         return block
 
-    def score(self, frame: pd.DataFrame) -> Array:
-        names = list(self.predictors)
-        if len(frame) == len(self.data) and frame[names].equals(self.data[names]):
-            return self.fitted_score
-        eta = self.linear_predictor(frame)
-        return stack_blocks(lambda rows: eta(rows).mean(axis=1), len(frame), self.n_draws)
+    def log_odds(self, frame: pd.DataFrame) -> Block:
+        self._require_binary()
+        columns = self.features.columns(frame)
+        return lambda rows: log_odds(self._predict(columns[rows])[1], "probit")
+
+    def central_log_odds(self, frame: pd.DataFrame) -> Array:
+        return log_odds(self._chain_means(frame), "probit")
+
+    def central_log_probabilities(self, frame: pd.DataFrame, by_chain: bool = False) -> Array:
+        if by_chain:
+            return both_levels(self.central_log_odds(frame))
+        return both_levels(log_odds(self._chain_means(frame).mean(axis=1), "probit"))
+
+    def _chain_means(self, frame: pd.DataFrame) -> Array:
+        self._require_binary()
+        names, data = list(self.problem.predictors), self.problem.data
+        stored = self.fitted_score
+        if stored is not None and len(frame) == len(data) and frame[names].equals(data[names]):
+            return stored if stored.shape[1] == self.chains else stored.mean(axis=1, keepdims=True)
+        columns = self.features.columns(frame)
+
+        def block(rows: Any) -> Array:
+            eta = self._predict(columns[rows])[1]
+            return eta.reshape(len(eta), self.chains, -1).mean(axis=2)
+
+        return stack_blocks(block, len(frame), self.n_draws)
+
+    def _require_binary(self) -> None:
+        if self.family != "bernoulli":
+            raise ValueError(f"Log odds need a model of a yes/no response, not {self.description}.")
 
     def select(self, draws: Array) -> Self:
         return replace(self, order=self.order[draws], chains=1)
 
+    def check(self, draws: Array) -> dict[str, float]:
+        """Judge convergence on the effect itself: trees have no parameters to compare.
+
+        Chains of trees can stay in different modes for any practical length. Pooling them carries
+        that disagreement into the interval, so what must be small is the error of the pooled
+        mean, measured from the spread of the chains' own means.
+        """
+        if np.ptp(draws) == 0:
+            return {"rhat": 1.0, "ess": float(len(draws)), "mcse": 0.0}
+        checks = diagnose_chains(draws, self.chains)
+        means = [chain.mean() for chain in np.array_split(draws, max(self.chains, 2))]
+        checks["mcse"] = float(np.std(means, ddof=1) / np.sqrt(len(means)))
+        if checks["mcse"] > MAX_CHAIN_ERROR * draws.std() or checks["rhat"] > MAX_EFFECT_RHAT:
+            raise ConvergenceError(
+                f"BART's chains disagree about the effect (R-hat {checks['rhat']:.2f}). Fit again "
+                "with more draws."
+            )
+        return checks
+
+
+class NoCoefficientsError(AttributeError):
+    """Trees were asked for coefficients. As an AttributeError, it leaves ``hasattr`` working."""
+
 
 def fit_bart(
-    shared: dict[str, Any], propensity: Fit | None, draws: int, rng: np.random.Generator
+    shared: dict[str, Any], rows: Rows, propensity: Fit | None, draws: int, rng: np.random.Generator
 ) -> BartFit:
-    """Sample a probit model for a binary response, and otherwise a Gaussian one for the rate."""
-    design, data, exposure = shared["design"], shared["data"], shared["exposure"]
-    if design.group:
-        raise ValueError('engine="bart" takes no group-level terms: list the column plainly.')
-    if len(data) > MAX_ROWS:
-        raise TableError(f"BART's limit is {MAX_ROWS:,} rows, and the table has {len(data):,}.")
+    """Sample a probit model for a binary response, and otherwise a normal one."""
+    problem, family = shared["problem"], FAMILIES[shared["family"]]
+    _check(problem, shared["family"], propensity)
     if propensity is not None:
-        choose(propensity.response, shared["predictors"], "treatment in the outcome model:")
-        tables.check_roles(propensity.predictors, outcome=shared["response"])
-        check_same_rows(shared["table"], propensity, [])
-    features = Features.learn(design, data, propensity)
-    check_size(len(data), len(features.groups))
-    columns, binary = features.columns(data), shared["family"] == "bernoulli"
-    rate = shared["y"] / exposure
-    origin, unit = (0.0, 1.0) if binary else (rate.mean(), rate.std() or 1.0)
-    y, weights = (rate - origin) / unit, exposure / exposure.mean()
-    features = features.with_products(columns, y, weights, binary)
-    sampler = Sampler(
-        features.ranks(columns), features.smooth(columns), features.groups, y, weights, binary
-    )
+        problem = _with_predictors_of(propensity, problem)
+    features = Features.learn(problem, rows.index, propensity)
+    check_size(len(problem.data), len(features.groups))
+    columns, binary = features.columns(problem.data)[rows.index], shared["family"] == "bernoulli"
+
+    def target(features: Features) -> tuple[Array, Array, Pilot | None]:
+        if family.link != "log":
+            return rows.y + (shared["family"] == "ordinal"), rows.weights, None
+        smooth = features.smooth(columns)
+        pilot = Pilot.learn(smooth, features.groups, rows, family)
+        return *pilot.working_response(smooth, rows, family), pilot
+
+    y, weights, pilot = target(features)
+    origin = 0.0 if binary else np.average(y, weights=weights)
+    unit = 1.0 if binary else np.sqrt(np.average((y - origin) ** 2, weights=weights)) or 1.0
+    screened = features.with_products(columns, (y - origin) / unit, weights, binary)
+    if screened is not features:
+        features, (y, weights, pilot) = screened, target(screened)
+    ranks, basis = features.ranks(columns), features.smooth(columns)
+    sampler = Sampler(ranks, basis, features.groups, (y - origin) / unit, weights, binary)
 
     # A chain of trees explores slowly, so a longer run gets more chains as well as longer ones.
     chains = 4 if draws < 800 else 8 if draws < 3200 else 16
     per_chain = ceil(draws / chains)
-    smooth, total = [], np.zeros(len(data))
+    stores_score = binary and len(y) == len(problem.data)  # saves predicting a propensity again
+    smooth, totals = [], np.zeros((chains, len(y) if stores_score else 0))
     with progress_bar(chains * per_chain, "BART") as bar:
-        for stream in rng.spawn(chains):
+        for total, stream in zip(totals, rng.spawn(chains), strict=True):
             for coefficients, fitted in sampler.chain(per_chain, stream):
                 smooth.append(coefficients)
-                total += fitted
+                total += fitted[: len(total)]
                 bar.update()
     return BartFit(
-        **shared,
-        link="probit" if binary else "identity",
+        **shared | {"problem": problem},
         engine="bart",
         diagnostics={"trees": sampler.forests.num_trees, "chains": chains},
         chains=chains,
@@ -188,5 +241,33 @@ def fit_bart(
         order=np.arange(len(smooth)),
         origin=origin,
         unit=unit,
-        fitted_score=origin + unit * total / len(smooth),
+        pilot=pilot,
+        fitted_score=totals.T / per_chain if stores_score else None,
     )
+
+
+def _weights(rows: Rows, precision: Array) -> Array:
+    """Multiply the rows' weights by their precisions, keeping the total."""
+    return rows.weights * precision / rows.average(precision)
+
+
+def _check(problem: Problem, family: str, propensity: Fit | None) -> None:
+    if family == "categorical":
+        raise ValueError('engine="bart" cannot model three or more unordered levels. Use "auto".')
+    if problem.design.groups:
+        raise ValueError('engine="bart" takes no group-level terms: list the column plainly.')
+    if len(problem.data) > MAX_ROWS:
+        raise TableError(f"BART's limit is {MAX_ROWS:,} rows, and the table has {len(problem.y):,}.")
+    if propensity is not None:
+        choose(propensity.problem.response, problem.predictors, "treatment in the outcome model:")
+        tables.check_roles(propensity.problem.predictors, outcome=problem.response)
+        check_same_rows(problem.table, propensity, [])
+
+
+def _with_predictors_of(propensity: Fit, problem: Problem) -> Problem:
+    """Add the propensity's predictors, on which the outcome now depends through its score."""
+    more = [name for name in propensity.problem.predictors if name not in problem.predictors]
+    data = problem.data.copy(deep=False)
+    for name in more:
+        data[name] = propensity.problem.data[name]
+    return replace(problem, data=data, predictors=(*problem.predictors, *more))

@@ -1,23 +1,23 @@
 """`fit`: from a formula and a table to a `Fit`, by the engine that suits the model."""
 
-from numbers import Integral
 from typing import Any
 
 import numpy as np
-from scipy.linalg import block_diag
 
 from bci_helpers.core import tables
 from bci_helpers.core.blocks import Array
-from bci_helpers.errors import ConvergenceError, TableError, choose
+from bci_helpers.core.limits import check_draws
+from bci_helpers.errors import ConvergenceError, choose
 from bci_helpers.models import laplace
-from bci_helpers.models.base import Fit, LinearFit, Sample
-from bci_helpers.models.design import build_design, invert, parse
-from bci_helpers.models.families import FAMILIES, choose_family
-from bci_helpers.models.glm import GLM, specify
+from bci_helpers.models.base import Fit
+from bci_helpers.models.families import ALIASES, FAMILIES, MANY_LEVELS, choose_family
+from bci_helpers.models.families.base import Rows
+from bci_helpers.models.glm import GLM, read_rows, specify
+from bci_helpers.models.linear import from_sample
+from bci_helpers.models.problem import Problem, read_problem
+from bci_helpers.models.sampling import Sample, keep_random_state
 
 ENGINES = ("auto", "nuts", "laplace", "bart")
-MODE_ONLY: Any = object()  # internal: skip sampling for an estimator that refits the model itself
-MIN_DRAWS, MAX_DRAWS = 100, 100_000
 
 
 def fit(
@@ -27,6 +27,9 @@ def fit(
     family: str | None = None,
     priors: dict[str, Any] | None = None,
     exposure: str | None = None,
+    weights: str | None = None,
+    missing: str | None = None,
+    dispersion_by: str | None = None,
     engine: str = "auto",
     draws: int = 4000,
     seed: Any = None,
@@ -42,22 +45,35 @@ def fit(
         spaces or symbols between backticks. Constant and redundant columns are left out.
     data : pandas or polars DataFrame
         The columns in use must be complete. The table is not changed.
-    family : {"gaussian", "bernoulli", "poisson", "negativebinomial"}, optional
-        By default Poisson with an exposure, Bernoulli for a 0/1 or yes/no response, and otherwise
-        Gaussian.
+    family : str, optional
+        ``"gaussian"``, ``"bernoulli"``, ``"poisson"`` or ``"negativebinomial"``; ``"gamma"`` for
+        positive costs and ``"hurdle_gamma"`` for costs with zeros; ``"ordinal"`` (or
+        ``"cumulative"``) for ordered levels and ``"categorical"`` for unordered ones. By default
+        Poisson with an exposure, Bernoulli for a 0/1 or yes/no response, ordinal or categorical
+        for three or more labels, and otherwise Gaussian.
     priors : dict of str to bambi.Prior, optional
-        By term name, or ``"common"``, ``"group_specific"``, ``"sigma"`` or ``"alpha"``. They apply
-        to the raw coefficients, the intercept included. The defaults are weak, and do not depend
-        on any column's units or origin.
+        By term name, or ``"common"``, ``"group_specific"``, ``"sigma"`` or ``"alpha"``; also a
+        normal prior on a hurdle's ``"severity"`` coefficients or an ordinal model's ``"log_gap"``
+        between cuts. They apply to the raw coefficients, the intercept included. The defaults are
+        weak, and do not depend on any column's units or origin.
     exposure : str, optional
-        The column of time at risk for a count. Means and effects are then per unit of exposure.
+        The column of time at risk for a count or cost. Means and effects are then per unit of it.
+    weights : str, optional
+        The column of sampling weights. Each row's log likelihood is multiplied by its weight,
+        scaled so that the weights add up to their effective (Kish) size. That is no longer a
+        likelihood, so the draws are a quasi-posterior.
+    missing : {"at_random"}, optional
+        Allow a missing response. Those rows are not fitted, but are still predicted and averaged
+        over, which assumes that given the predictors they are like the rest.
+    dispersion_by : str, optional
+        A column, such as the treatment, each of whose values gets its own ``sigma`` or ``alpha``.
     engine : {"auto", "laplace", "nuts", "bart"}
         ``"auto"`` takes the fast ``"laplace"`` engine if the model qualifies and its diagnostics
         pass, and otherwise NUTS. Both sample the same posterior. ``"bart"`` learns the functional
         form, so its formula need only list the columns.
     draws : int
         The number of posterior draws, from 100 to 100,000. Chains round it up to equal lengths.
-    seed : int, optional
+    seed : int or numpy.random.Generator, optional
         Also seeds the estimators that are given this fit. Fits to different data are independent
         even under one seed, so their draws can be subtracted.
     treated : optional
@@ -77,93 +93,86 @@ def fit(
     ConvergenceError
         If no attempt passes the sampler's diagnostics.
     """
-    if engine is not MODE_ONLY:
-        choose(engine, ENGINES, "engine")
+    if missing is not None:
+        choose(missing, ["at_random"], "value of missing=")
+    problem = read_problem(
+        formula,
+        tables.as_frame(data),
+        treated=treated,
+        labelled=family in ("bernoulli", *MANY_LEVELS, *ALIASES),
+        exposure=exposure,
+        weights=weights,
+        gaps=missing is not None,
+    )
+    return fit_problem(
+        problem,
+        family=family,
+        priors=priors,
+        engine=engine,
+        draws=draws,
+        seed=seed,
+        dispersion_by=dispersion_by,
+        propensity=propensity,
+    )
+
+
+def fit_problem(
+    problem: Problem,
+    *,
+    family: str | None = None,
+    priors: dict[str, Any] | None = None,
+    engine: str = "auto",
+    draws: int = 4000,
+    seed: Any = None,
+    dispersion_by: str | None = None,
+    propensity: Fit | None = None,
+) -> Fit:
+    """Fit a regression that has already been read from a table. The options are `fit`'s."""
+    choose(engine, ENGINES, "engine")
     check_draws(draws)
     if engine == "bart" and priors:
         raise ValueError('engine="bart" has no coefficients to take priors.')
+    if engine == "bart" and dispersion_by is not None:
+        raise ValueError('engine="bart" has one residual SD, so it takes no dispersion_by=.')
     if engine != "bart" and propensity is not None:
         raise ValueError('propensity= is for engine="bart".')
-    table = tables.as_frame(data)
-    description, variables = parse(formula)
-    for name in variables.response:
-        tables.check_roles(variables.predictors, response=name)
-    predictors = tuple(dict.fromkeys(variables.predictors + getattr(propensity, "predictors", ())))
-    cleaned = tables.clean_table(table, variables.response + predictors, variables.fixed)
-
-    response = description.response.term.name
-    if treated is None:  # Bambi's other spelling of it is y["yes"] ~ x
-        treated = getattr(description.response.term.components[0], "reference", None)
-    is_column = response in cleaned
-    if is_column and (
-        treated is not None or family == "bernoulli" or cleaned[response].dtype == "category"
-    ):
-        y = tables.read_arms(cleaned[response], treated).treated.astype(float)
-    elif is_column:
-        y = cleaned[response].to_numpy()
-    design, matrix, triangle, response_term = build_design(formula, cleaned)
-    if not is_column:
-        y = np.asarray(response_term.data, float)
-        if y.ndim > 1:
-            raise TableError(f"The response {response!r} must be one number for each row.")
-    family = choose_family(family, y, response, exposure is not None)
-    time_at_risk = tables.read_exposure(table, exposure)
-
-    fingerprint = _fingerprint(matrix, triangle, y)
+    family = choose_family(family, problem)
+    rows, triangle = read_rows(problem)
+    fingerprint = _fingerprint(rows, labels_only=family == "categorical")
     rng = np.random.default_rng([int(np.random.default_rng(seed).integers(2**63)), fingerprint])
     shared: dict[str, Any] = {
-        "formula": formula,
+        "problem": problem,
         "family": family,
-        "design": design,
-        "table": table,
-        "data": cleaned,
-        "response": response,
-        "predictors": predictors,
-        "y": y,
-        "exposure": time_at_risk,
-        "exposure_name": exposure,
-        "treated": treated,
         "fingerprint": fingerprint,
         "entropy": int(rng.integers(2**63)),
     }
     if engine == "bart":
         from bci_helpers.models.bart import fit_bart
 
-        return fit_bart(shared, propensity, int(draws), rng)
+        return fit_bart(shared, rows, propensity, int(draws), rng)
 
-    model = specify(design, matrix, triangle, y, time_at_risk, family, priors or {})
-    del matrix
+    model = specify(problem, FAMILIES[family], rows, triangle, priors or {}, dispersion_by)
+    del rows
     engine, sample = _sample(model, engine, int(draws), rng)
-    return LinearFit(
-        **shared,
-        link=FAMILIES[family].link,
-        engine=engine,
-        diagnostics=sample.diagnostics,
-        chains=sample.chains,
-        theta=sample.theta,
-        to_raw=block_diag(model.to_raw, np.eye(sample.theta.shape[1] - len(model.to_raw))),
-        auxiliary=sample.auxiliary,
-    )
+    if model.held:
+        sample.diagnostics["held_at_variance"] = model.held
+    return from_sample(shared | {"engine": engine}, model.to_raw, sample)
 
 
-def check_draws(draws: Any) -> None:
-    """Refuse too few draws to summarise, or too many to hold."""
-    if not isinstance(draws, Integral) or not MIN_DRAWS <= int(draws) <= MAX_DRAWS:
-        raise ValueError(f"draws must be a whole number from {MIN_DRAWS} to {MAX_DRAWS:,}.")
-
-
-def _fingerprint(matrix: Array, triangle: Array, y: Array) -> int:
+def _fingerprint(rows: Rows, labels_only: bool) -> int:
     """Tell data sets apart by summaries that ignore row order, names, units and coding."""
-    standard = (y - y.mean()) / y.std()
-    explained = standard @ matrix @ invert(triangle) / len(y)
-    summary = explained @ explained + np.mean(standard**3) ** 2 + np.log(len(y) + np.pi)
-    return int(summary * 1e5)
+
+    def summary(y: Array) -> float:
+        standard = (y - y.mean()) / y.std()
+        explained = standard @ rows.matrix / len(y)
+        return explained @ explained + np.mean(standard**3) ** 2 + np.log(len(y) + np.pi)
+
+    columns = [1.0 * (rows.y == code) for code in np.unique(rows.y)] if labels_only else [rows.y]
+    return int(sum(map(summary, columns)) * 1e5)
 
 
 def _sample(model: GLM, engine: str, draws: int, rng: np.random.Generator) -> tuple[str, Sample]:
     """Use the fast engine where it is allowed and trustworthy, and NUTS otherwise."""
-    if engine is MODE_ONLY:
-        return "mode", Sample(model.mode()[0][None], {}, {})
     reason = laplace.obstacle(model)
     if engine != "nuts" and reason is None:
         try:
@@ -172,9 +181,10 @@ def _sample(model: GLM, engine: str, draws: int, rng: np.random.Generator) -> tu
             reason = str(error)
     if engine == "laplace":
         raise ConvergenceError(f'engine="laplace" cannot be used: {reason}. Use engine="auto".')
-    from bci_helpers.models import nuts
+    with keep_random_state():
+        from bci_helpers.models import nuts
 
-    sample = nuts.sample(model, draws, rng)
+        sample = nuts.sample(model, draws, rng)
     if engine == "auto":
         sample.diagnostics["why_nuts"] = reason
     return "nuts", sample

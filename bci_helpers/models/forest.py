@@ -7,11 +7,14 @@ variances, and a probit's latent variables) are conjugate draws between its swee
 from collections.abc import Iterator
 
 import numpy as np
-import stochtree
 from scipy.special import ndtr, ndtri
 
 from bci_helpers.core.blocks import Array
 from bci_helpers.models.additive import fit_additive
+from bci_helpers.models.sampling import keep_random_state
+
+with keep_random_state():
+    import stochtree
 
 TREES_PER_COLUMN, MIN_TREES, MAX_TREES = 4, 20, 50
 GROW_SWEEPS = 2  # grow-from-root sweeps (He & Hahn, 2023), which start each chain near the fit
@@ -39,7 +42,10 @@ def as_dataset(ranks: Array) -> stochtree.Dataset:
 
 
 class Sampler:
-    """What the chains share. ``y`` is 0/1 or standardised, with variance σ² / ``weights``."""
+    """What the chains share. ``y`` is 0/1 or standardised, with variance σ² / ``weights``.
+
+    The weights add up to the number of rows that the data are worth.
+    """
 
     def __init__(
         self, ranks: Array, smooth: Array, groups: Array, y: Array, weights: Array, binary: bool
@@ -63,6 +69,7 @@ class Sampler:
         """Add draws to ``forests``, yielding each one's smooth coefficients and fitted values."""
         rows, width, variance = len(self.y), self.dataset.num_covariates(), self.variance
         count, warm_up = self.forests.num_trees, max(MIN_WARM_UP, draws // 2)
+        size = round(self.weights.sum())
         typical_leaf = LEAF_SHARE * variance / count
         noise = stochtree.GlobalModelConfig(variance)
         prior = stochtree.ForestModelConfig(
@@ -104,7 +111,7 @@ class Sampler:
             # Scaled inverse chi-squared priors, each worth three observations.
             if not self.binary:
                 squares = self.weights @ (target - smooth - trees) ** 2
-                variance = (3 * self.variance + squares) / rng.chisquare(3 + rows)
+                variance = (3 * self.variance + squares) / rng.chisquare(3 + size)
                 noise.update_global_error_variance(float(variance))
             leaf = leaf_model.sample_one_iteration(forest, stream, 3, 3 * typical_leaf)
             prior.update_leaf_model_scale(leaf)

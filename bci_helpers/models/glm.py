@@ -1,145 +1,246 @@
-"""One statement of a generalised linear model and its priors, which both samplers read.
+"""One statement of a generalised linear model and its priors, which both samplers read."""
 
-The samplers work on θ = Rβ, the coefficients of the orthogonalised design Z = XR⁻¹. Default priors
-are equal, independent normals on θ. They are therefore the same whatever the units, origin,
-reference level or order of the columns, interactions and squares included.
-"""
-
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
+from bci_helpers.core import tables
 from bci_helpers.core.blocks import Array
-from bci_helpers.errors import choose
-from bci_helpers.models.design import Design, invert
-from bci_helpers.models.families import FAMILIES
-from bci_helpers.models.newton import minimise
+from bci_helpers.core.limits import MAX_LEVELS, check_size
+from bci_helpers.errors import TableError, choose, listing
+from bci_helpers.models.design import independent_columns, invert
+from bci_helpers.models.families import Family
+from bci_helpers.models.families.base import Rows
+from bci_helpers.models.newton import maximise
+from bci_helpers.models.priors import (
+    LINK_SLOPE,
+    WIDE,
+    NormalPrior,
+    Prior,
+    PriorBuilder,
+    typical_spread,
+)
+from bci_helpers.models.problem import Problem
 
-WIDE = 2.5  # prior SD of the centred intercept, and of Gaussian slopes, in SDs of the response
-LINK_SLOPE = 1.5  # prior SD of the change in log odds or log rate per SD of a predictor
+FEW_EVENTS = 5  # in a category; with fewer, the prior decides much of its risk
 
 
-@dataclass(frozen=True)
-class Prior:
-    """A PyMC distribution by name: as much of `bambi.Prior` as a default needs."""
+@dataclass(frozen=True, eq=False)
+class Part:
+    """Rows that share a dispersion, with its name (empty if there is none) and prior or value."""
 
+    rows: Rows
     name: str
-    args: dict[str, Any] = field(default_factory=dict)
-    dist: None = None
+    prior: Any
+
+    @property
+    def is_free(self) -> bool:
+        return hasattr(self.prior, "args")
 
 
 @dataclass(frozen=True, eq=False)
 class GLM:
-    """A likelihood and its priors; the normal ones say that ``root @ θ − centre`` is N(0, I)."""
+    """A likelihood and its priors."""
 
-    family: str
-    matrix: Array  # Z
-    y: Array
-    exposure: Array
+    problem: Problem
+    family: Family
+    parts: list[Part]
     to_raw: Array  # R⁻¹
-    root: Array
-    centre: Array
+    start: Array  # θ in the model with no predictors
+    unit: float
+    prior: NormalPrior
     other_priors: list[tuple[Array, Any]]  # positions in β, and a prior that is not normal
-    dispersion: Any  # a prior, a fixed number, or None
     groups: list[tuple[Any, Any]]  # a group-level term and its prior
+    held: tuple[str, ...] = ()  # the dispersions that are held at the residuals' variance
 
-    def mode(self) -> tuple[Array, Array]:
-        """Return the mode and curvature of θ's posterior under the normal priors alone.
+    def first_dispersions(self) -> Array:
+        """Guess each dispersion, well enough to start from."""
+        return np.array([self.unit if p.is_free else p.prior or 1.0 for p in self.parts], float)
 
-        A Gaussian model's σ is taken to be the response's SD, which is enough to start NUTS.
-        """
-        sigma = self.y.std() if self.family == "gaussian" else 1.0
-        family = FAMILIES[self.family]
-        level = family.apply_link(self.y.sum() / self.exposure.sum())
-        theta, hessian = minimise(
-            self.matrix,
-            family.cumulant,
-            self.exposure[None] / sigma**2,
-            self.y @ self.matrix / sigma**2 + self.centre @ self.root,
-            self.root.T @ self.root,
-            start=level * self.matrix.mean(axis=0),
+    def log_posterior(self, theta: Array, dispersions: Any) -> Array:
+        """Add the log likelihood to the normal priors' log density, for each row of ``theta``."""
+        misfit = theta @ self.prior.root.T - self.prior.centre
+        total, columns = -np.vecdot(misfit, misfit) / 2, np.ascontiguousarray(theta.T)
+        with np.errstate(all="ignore"):
+            for part, dispersion in zip(self.parts, dispersions, strict=True):
+                total += self.family.log_likelihood(part.rows, columns, dispersion)
+        return np.where(np.isnan(total), -np.inf, total)  # overflow, where no mass lies
+
+    def mode(self, dispersions: Array, start: Array | None = None) -> tuple[Array, Array]:
+        """Return θ's mode and curvature, given the dispersions, under the normal priors alone."""
+        root, precision = self.prior.root, self.prior.root.T @ self.prior.root
+
+        def derivatives(theta: Array) -> tuple[Array, Array]:
+            gradient, information = (self.prior.centre - root @ theta) @ root, precision
+            for part, dispersion in zip(self.parts, dispersions, strict=True):
+                first, second = self.family.derivatives(part.rows, theta, dispersion)
+                gradient, information = gradient + first, information + second
+            return gradient, information
+
+        def height(theta: Array) -> float:
+            return self.log_posterior(theta[None], dispersions)[0]
+
+        return maximise(height, derivatives, self.start if start is None else start)
+
+
+def read_rows(problem: Problem) -> tuple[Rows, Array]:
+    """Return the rows to be fitted and the R of X = ZR, where Z's weighted mean square is I."""
+    fitted = problem.observed & (problem.weights > 0)
+    matrix, design = problem.design.fixed(problem.data), problem.design
+    matrix = matrix if fitted.all() else matrix[fitted]
+    keep, triangle = independent_columns(matrix, "Intercept" in design.terms)
+    if len(keep) < matrix.shape[1]:
+        lost = np.delete(design.labels[: matrix.shape[1]], keep).tolist()
+        raise TableError(
+            f"The rows with an observed {problem.response!r} say nothing about {listing(lost)}: "
+            "some category has no such row. Merge it with another, or leave the term out."
         )
-        return theta[0], hessian[0]
+    if unseen := [x for code, x in enumerate(problem.levels) if code not in problem.y[fitted]]:
+        raise TableError(f"No fitted row has {problem.response!r} equal to {listing(unseen)}.")
+    matrix = matrix @ invert(triangle)
+    weights = problem.weights[fitted] / problem.weights[fitted].max()
+    weights *= weights.sum() / (weights @ weights)  # they now add up to their effective size
+    if np.ptp(weights):
+        factor = np.linalg.cholesky((matrix.T * weights) @ matrix / weights.sum()).T
+        matrix, triangle = matrix @ invert(factor), factor @ triangle
+    rows = Rows(matrix, problem.y[fitted], problem.exposure[fitted], weights, np.flatnonzero(fitted))
+    return rows, triangle
 
 
 def specify(
-    design: Design,
-    matrix: Array,
+    problem: Problem,
+    family: Family,
+    rows: Rows,
     triangle: Array,
-    y: Array,
-    exposure: Array,
-    family: str,
     priors: dict[str, Any],
+    dispersion_by: str | None,
 ) -> GLM:
     """Combine the user's priors on raw coefficients with defaults for the rest."""
-    dispersion = FAMILIES[family].dispersion
-    names = [*design.common, *design.group, *filter(None, [dispersion]), "common", "group_specific"]
+    design, to_raw, unit = problem.design, invert(triangle), family.unit(rows)
+    own_names = filter(None, [family.dispersion, family.extra])
+    names = [*design.terms, *design.groups, *own_names, "common", "group_specific"]
     for name in priors:
         choose(name, names, "name in priors:")
-    to_raw = invert(triangle)
-    matrix = matrix @ to_raw
-    unit = y.std() if family == "gaussian" else 1.0
-    slope_sd = WIDE * unit if family == "gaussian" else LINK_SLOPE
 
-    roots, centres, other_priors = [], [], []
-    default = np.ones(len(design.keep), bool)
-    first = 0
-    for name, term in design.common.items():
-        width = len(term.labels)
-        inside = np.flatnonzero((design.keep >= first) & (design.keep < first + width))
-        prior = priors.get(name, priors.get("common"))
-        if prior is not None and inside.size:
-            default[inside] = False
-            prior = _subset(prior, name, width, design.keep[inside] - first)
-            if prior.name == "Normal" and prior.dist is None and set(prior.args) <= {"mu", "sigma"}:
-                sd = prior.args.get("sigma", np.ones(inside.size))
-                if (sd <= 0).any():
-                    raise ValueError(f"The prior on {name!r} needs a positive sigma.")
-                roots.append(to_raw[inside] / sd[:, None])
-                centres.append(prior.args.get("mu", 0) / sd)
-            else:
-                other_priors.append((inside, prior))
-        first += width
+    # A linear mean's slopes are scaled by the response's SD, which far-out rows inflate as well.
+    linear = family.link == "identity"
+    slope_sd = WIDE * unit if linear else LINK_SLOPE
+    spread = np.eye(len(to_raw)) if linear else typical_spread(problem, rows.index, to_raw)
+    constant = rows.weights @ rows.matrix / rows.weights.sum()
+    builder = PriorBuilder(design, priors, triangle, to_raw, spread, constant, WIDE * unit, slope_sd)
+    family.check_model(design, builder)
 
-    # The part of the linear predictor that the default coefficients make, in Z's coordinates.
-    root = triangle[:, default] @ to_raw[default] / slope_sd
-    level = FAMILIES[family].apply_link(y.sum() / exposure.sum())
-    centre = level * matrix.mean(axis=0) / slope_sd
-    if "Intercept" in design.common:
-        precision = default[0] / (WIDE * unit)
-        root[0], centre[:] = 0, 0
-        root[0, 0], centre[0] = precision, level * precision
+    added, examples = rows[:0], []
+    if builder.is_default[builder.has_intercept :].all():
+        added, examples = _half_events(problem, family, rows)
+        if builder.has_intercept:
+            builder.intercept_shift = -(WIDE**2) * _surplus(rows, added, family)
+    prior = family.normal_prior(rows, builder)
+    check_size(len(rows.y), prior.root.shape[1])
 
     def group_prior(term: Any) -> Any:
-        spread = Prior("HalfNormal", {"sigma": slope_sd / (np.std(term.expr.data) or 1.0)})
-        fallback = priors.get("group_specific", Prior("Normal", {"mu": 0, "sigma": spread}))
-        return priors.get(term.name, fallback)
+        scale = slope_sd / (np.std(term.values(problem.data)) or 1.0)
+        default = Prior("Normal", {"mu": 0, "sigma": Prior("HalfNormal", {"sigma": scale})})
+        return priors.get(term.name, priors.get("group_specific", default))
 
-    default_dispersion = {
-        "sigma": Prior("Exponential", {"lam": 1 / unit}),
-        "alpha": Prior("InverseGamma", {"alpha": 0.4, "beta": 0.3}),
-    }
-    return GLM(
+    dispersion = priors.get(family.dispersion or "", family.dispersion_prior(rows))
+    model = GLM(
+        problem,
         family,
-        matrix,
-        y,
-        exposure,
+        _split(problem, family, rows, added, examples, dispersion_by, dispersion),
         to_raw,
-        np.vstack([root, *roots]),
-        np.concatenate([centre, *centres]),
-        other_priors,
-        dispersion and priors.get(dispersion, default_dispersion[dispersion]),
-        [(term, group_prior(term)) for term in design.group.values()],
+        family.start(rows, constant, prior.root.shape[1]),
+        unit,
+        prior,
+        builder.other,
+        [(term, group_prior(term)) for term in design.groups.values()],
     )
+    if family.guards_tails and family.dispersion not in priors and not design.groups:
+        return _guard_tails(model)
+    return model
 
 
-def _subset(prior: Any, name: str, width: int, positions: Array) -> Prior:
-    """Give a term's prior one value of each argument for each column that was kept."""
-    if not hasattr(prior, "args"):
-        raise TypeError(f"The prior on {name!r} must be a bambi.Prior, not {prior!r}.")
-    args = {
-        key: np.broadcast_to(np.asarray(value, float), width)[positions]
-        for key, value in prior.args.items()
-    }
-    return Prior(prior.name, args, prior.dist)
+def _half_events(problem: Problem, family: Family, rows: Rows) -> tuple[Rows, list[Array]]:
+    """Add half an event at the average row of each category that has few, as Jeffreys' prior does.
+
+    A wide normal prior on the log odds puts most of its mass on risks that are all but zero, so a
+    category with no events would seem certainly safe. Also returns each added row's category.
+    """
+    responses, sparse = family.half_events(rows), {}
+    for name in problem.design.fixed_variables if responses else ():
+        values = problem.data[name]
+        discrete = values.dtype == "category" or name in problem.design.discrete
+        if not discrete and (len(set(values.iloc[:20])) > 2 or values.nunique() > 2):
+            continue
+        codes, labels = pd.factorize(values.iloc[rows.index])
+        fewest = np.min([np.bincount(codes, counts) for counts in responses.values()], axis=0)
+        for code in np.flatnonzero(fewest < FEW_EVENTS) if len(labels) > 1 else ():
+            members = np.flatnonzero(codes == code)
+            sparse[members.tobytes()] = members  # once, if two columns mark the same rows
+    cells = [members for members in sparse.values() for _ in responses]
+    centres = [np.average(rows.matrix[each], 0, rows.weights[each]) for each in cells]
+    added = Rows(
+        np.reshape(centres, (len(cells), rows.matrix.shape[1])),
+        np.tile(list(responses), len(sparse)),
+        np.array([rows.exposure[each].sum() / 100 for each in cells]),  # next to none
+        np.full(len(cells), 0.5),
+        np.full(len(cells), -1),
+    )
+    return added, [rows.index[each] for each in cells]
+
+
+def _surplus(rows: Rows, added: Rows, family: Family) -> float:
+    """Count the added events beyond two categories' worth, which the intercept's prior takes back.
+
+    Otherwise many sparse categories would together inflate the overall risk.
+    """
+    categories = len(added.y) / max(len(family.half_events(rows)), 1)
+    if categories <= 2:
+        return 0.0
+    events = added.weights @ ((added.y > 0) - rows.average(rows.y > 0))
+    return events * (categories - 2) / categories
+
+
+def _split(
+    problem: Problem,
+    family: Family,
+    rows: Rows,
+    added: Rows,
+    categories: list[Array],
+    by: str | None,
+    prior: Any,
+) -> list[Part]:
+    """Divide the rows among the dispersions. An added row goes with most of its category."""
+    if by is None:
+        return [Part(rows.joined(added), family.dispersion or "", prior)]
+    if family.dispersion is None:
+        raise ValueError(
+            "dispersion_by= needs a family with a sigma or an alpha: gaussian, negativebinomial, "
+            "gamma or hurdle_gamma."
+        )
+    codes, labels = tables.read_levels(tables.column(problem.table, by))
+    if len(labels) > min(MAX_LEVELS, len(rows.y) / 2):
+        raise TableError(
+            f"Column {by!r} has {len(labels):,} values, too many to give each its own "
+            f"{family.dispersion}. Use a column of a few groups for dispersion_by=."
+        )
+    own, theirs = codes[rows.index], np.array([np.bincount(codes[x]).argmax() for x in categories])
+    return [
+        Part(rows[own == code].joined(added[theirs == code]), f"{family.dispersion}[{label}]", prior)
+        for code, label in enumerate(labels)
+        if code in own
+    ]
+
+
+def _guard_tails(model: GLM) -> GLM:
+    """Hold a dispersion at the residuals' variance wherever the likelihood would understate it."""
+    theta = model.mode(model.first_dispersions())[0]
+    amounts = sum(part.rows.weights @ (part.rows.y > 0) for part in model.parts)
+    spare, parts, held = 1 - len(model.to_raw) / amounts, [], []
+    for part in model.parts:
+        value = model.family.held_dispersion(part.rows, theta, spare)
+        parts.append(part if value is None else replace(part, prior=value))
+        held += [] if value is None else [part.name]
+    return replace(model, parts=parts, start=theta, held=tuple(held))

@@ -1,4 +1,6 @@
-"""Newton's method for many weighted, penalised regressions at once."""
+"""Newton's method for many weighted, penalised regressions at once, or for one posterior."""
+
+from collections.abc import Callable
 
 import numpy as np
 
@@ -69,3 +71,35 @@ def minimise(
                 step[~improved] /= 2
             theta, (loss, gradient, curvature) = theta - step, trial
     return theta, hessian
+
+
+def maximise(
+    height: Callable[[Array], float],
+    derivatives: Callable[[Array], tuple[Array, Array]],
+    start: Array,
+    iterations: int = 100,
+) -> tuple[Array, Array]:
+    """Climb one smooth function, given its gradient and minus its Hessian.
+
+    Returns
+    -------
+    theta, curvature
+        The maximum, and minus the Hessian there, made positive definite if it is not.
+    """
+    theta, current = start, height(start)
+    for _ in range(iterations):
+        gradient, curvature = derivatives(theta)
+        try:
+            np.linalg.cholesky(curvature)
+        except np.linalg.LinAlgError:  # not concave here: flip the axes that bend upwards
+            bends, axes = np.linalg.eigh(curvature)
+            curvature = axes * (np.abs(bends) + JITTER * np.abs(bends).max()) @ axes.T
+        step = np.linalg.solve(curvature, gradient)
+        if step @ gradient < TOLERANCE:
+            return theta + step, curvature
+        for _ in range(50):
+            if (trial := height(theta + step)) >= current - 1e-12 * abs(current):
+                break
+            step /= 2
+        theta, current = theta + step, trial
+    return theta, curvature

@@ -11,10 +11,8 @@ import pytensor.tensor as pt
 
 from bci_helpers.core.progress import wanted
 from bci_helpers.errors import ConvergenceError
-from bci_helpers.models.base import Sample
-from bci_helpers.models.families import FAMILIES
 from bci_helpers.models.glm import GLM
-from bci_helpers.models.sampling import diagnose_chains
+from bci_helpers.models.sampling import Sample, diagnose_chains
 
 CHAINS = 4
 MAX_RHAT = 1.01
@@ -25,7 +23,7 @@ ATTEMPTS = ((0.8, 1), (0.95, 2), (0.99, 6))  # target acceptance rate, and thinn
 
 def sample(model: GLM, draws: int, rng: np.random.Generator) -> Sample:
     """Sample with more care on each attempt until the diagnostics pass, or raise."""
-    pymc_model, names = _build(model)
+    pymc_model, sizes, names = _build(model)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*DataTree.ds.*")
         compiled = nutpie.compile_pymc_model(pymc_model, var_names=["kept"])
@@ -52,9 +50,10 @@ def sample(model: GLM, draws: int, rng: np.random.Generator) -> Sample:
         ):
             kept = np.concatenate(kept[:, :: length // per_chain][:, :per_chain])
             checks["ess"] = diagnose_chains(kept, CHAINS)["ess"]
-            theta, rest = np.split(kept, [kept.shape[1] - len(names)], axis=1)
+            theta, *effects, rest = np.split(kept, np.cumsum(sizes), axis=1)
             auxiliary = dict(zip(names, rest.T, strict=True))
-            return Sample(theta, auxiliary, checks | {"divergences": divergences}, CHAINS)
+            checks["divergences"] = divergences
+            return Sample(theta, auxiliary, checks, CHAINS, tuple(effects))
     raise ConvergenceError(
         f"NUTS did not converge in {len(ATTEMPTS)} attempts (R-hat {checks['rhat']:.2f}, effective "
         f"size {checks['ess']:,.0f}, {divergences:,} divergences). Simplify the model or tighten "
@@ -62,40 +61,38 @@ def sample(model: GLM, draws: int, rng: np.random.Generator) -> Sample:
     )
 
 
-def _build(model: GLM) -> tuple[pm.Model, list[str]]:
+def _build(model: GLM) -> tuple[pm.Model, list[int], list[str]]:
     """Write the model in PyMC; ``kept`` holds θ, the group effects, then the named scales."""
-    dispersion = FAMILIES[model.family].dispersion
-    scales = {}
+    width, data = len(model.to_raw), model.problem.data
+    scales, effects, sizes = {}, [], [model.prior.root.shape[1]]
     with pm.Model() as pymc_model:
         theta = _coefficients(model)
-        misfit = pt.dot(model.root, theta) - model.centre
+        misfit = pt.dot(model.prior.root, theta) - model.prior.centre
         pm.Potential("normal_priors", -pt.sum(misfit**2) / 2)
-        eta = pt.dot(model.matrix, theta)
 
-        effects = []
+        from_groups = pt.zeros(len(data))
         for number, (term, prior) in enumerate(model.groups):
-            values = np.asarray(term.expr.data, float).reshape(len(model.y), -1)
-            shape = (len(term.groups), values.shape[1])
+            values = np.asarray(term.values(data), float).reshape(len(data), -1)
+            shape = (term.n_levels, values.shape[1])
             effect, spread = _group_effect(f"group_{number}", prior, shape)
-            eta += pt.sum(effect[term.factor.data.argmax(axis=1)] * values, axis=1)
+            from_groups += pt.sum(effect[term.codes(data)] * values, axis=1)
             effects.append(effect.ravel())
+            sizes.append(shape[0] * shape[1])
             for position in range(shape[1] if spread is not None else 0):
                 scales[f"{term.name}_sigma" + f"[{position}]" * (shape[1] > 1)] = spread[position]
 
-        if dispersion is not None:
-            scales[dispersion] = _variable("dispersion", model.dispersion)
-        if model.family == "gaussian":
-            pm.Normal("y", eta, scales["sigma"], observed=model.y)
-        elif model.family == "bernoulli":
-            pm.Bernoulli("y", logit_p=eta, observed=model.y)
-        elif model.family == "poisson":
-            pm.Poisson("y", model.exposure * pt.exp(eta), observed=model.y)
-        else:
-            mean = model.exposure * pt.exp(eta)
-            pm.NegativeBinomial("y", mu=mean, alpha=scales["alpha"], observed=model.y)
+        for number, part in enumerate(model.parts):
+            rows, dispersion = part.rows, None
+            eta = pt.dot(rows.matrix, theta[:width])
+            if model.groups:
+                eta += from_groups[rows.index] * (rows.index >= 0)
+            if part.name:
+                dispersion = scales[part.name] = _variable(f"dispersion_{number}", part.prior)
+            logp = model.family.pymc_logp(rows, eta, theta[width:], dispersion)
+            pm.Potential(f"likelihood_{number}", pt.dot(rows.weights, logp))
         rest = [pt.atleast_1d(scale) for scale in scales.values()]
         pm.Deterministic("kept", pt.concatenate([theta, *effects, *rest]))
-    return pymc_model, list(scales)
+    return pymc_model, sizes, list(scales)
 
 
 def _coefficients(model: GLM) -> Any:
@@ -104,11 +101,12 @@ def _coefficients(model: GLM) -> Any:
     A coefficient whose prior is not normal may be bounded, so it is a PyMC variable in its own
     right. The rest of θ is whitened by the curvature at the mode, given those coefficients.
     """
-    mode, hessian = model.mode()
+    mode, hessian = model.mode(model.first_dispersions())
     whitener = np.linalg.cholesky(np.linalg.inv(hessian + 1e-8 * np.diag(np.diag(hessian))))
     if not model.other_priors:
         return mode + pt.dot(whitener, pm.Flat("whitened", shape=len(mode)))
     to_raw = model.to_raw[np.concatenate([positions for positions, _ in model.other_priors])]
+    to_raw = np.pad(to_raw, [(0, 0), (0, len(mode) - len(model.to_raw))])
     raw = [
         _variable(f"raw_{number}", prior, len(positions))
         for number, (positions, prior) in enumerate(model.other_priors)

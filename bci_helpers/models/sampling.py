@@ -1,5 +1,9 @@
 """Prior draws, importance weights and chain diagnostics, shared across the package."""
 
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -7,6 +11,29 @@ import numpy as np
 from bci_helpers.core.blocks import Array
 
 
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """What a sampler returns, with one row for each draw, chain after chain."""
+
+    theta: Array
+    auxiliary: dict[str, Array]
+    diagnostics: dict[str, Any]
+    chains: int = 1
+    effects: tuple[Array, ...] = ()  # for each group-level term
+
+
+@contextmanager
+def keep_random_state() -> Iterator[None]:
+    """Put back the global generators, from which importing ArviZ or stochtree draws."""
+    numpy_state, python_state = np.random.get_state(), random.getstate()  # noqa: NPY002
+    try:
+        yield
+    finally:
+        np.random.set_state(numpy_state)  # noqa: NPY002
+        random.setstate(python_state)
+
+
+@keep_random_state()
 def draw_prior(prior: Any, size: int, seed: Any) -> Array:
     """Draw from a `bambi.Prior` whose arguments are numbers."""
     import pymc as pm
@@ -27,6 +54,7 @@ def resample(weights: Array, size: int, rng: np.random.Generator) -> Array:
     return rng.permutation(np.searchsorted(edges, points))
 
 
+@keep_random_state()
 def smooth_weights(log_weights: Array) -> tuple[Array, float]:
     """Return Pareto-smoothed importance weights and the shape k of their tail."""
     from arviz_stats.base import array_stats
@@ -37,6 +65,7 @@ def smooth_weights(log_weights: Array) -> tuple[Array, float]:
     return np.exp(smoothed), float(pareto_k)
 
 
+@keep_random_state()
 def diagnose_chains(draws: Array, chains: int) -> dict[str, float]:
     """Return the worst R-hat and bulk effective size among the columns of ``draws``."""
     from arviz_stats.base import array_stats

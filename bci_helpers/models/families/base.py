@@ -1,0 +1,153 @@
+"""What a family must say about itself for every engine to fit it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bci_helpers.core.blocks import Array, sum_blocks
+from bci_helpers.models.design import Design
+from bci_helpers.models.priors import NormalPrior, Prior, PriorBuilder
+
+STEP = 1e-6  # for finite differences in θ, which has no units
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """The data that a likelihood reads."""
+
+    matrix: Array  # the orthogonalised design Z
+    y: Array
+    exposure: Array
+    weights: Array
+    index: Array  # each row's position in the table, or −1 for one that the prior adds
+
+    def __getitem__(self, part: slice | Array) -> "Rows":
+        return Rows(*(values[part] for values in vars(self).values()))
+
+    def total(self, summand: Callable[["Rows"], Array], width: int) -> Array:
+        """Add up ``summand`` over blocks of rows, each row costing ``width`` cells."""
+        return sum_blocks(lambda part: summand(self[part]), len(self.y), width)
+
+    def joined(self, other: "Rows") -> "Rows":
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        return Rows(*map(np.concatenate, pairs)) if len(other.y) else self
+
+    def average(self, values: Array) -> float:
+        return float(np.average(values, weights=self.weights))
+
+
+class Family(ABC):
+    """A likelihood. Its parameters θ are the mean's coefficients, then any that it adds.
+
+    Methods take ``theta`` as parameters × draws, and ``dispersion`` as one value or one per draw.
+    """
+
+    link: str
+    dispersion: str | None = None  # the name of a positive parameter for the spread
+    extra: str | None = None  # the name by which ``priors=`` reaches the added parameters
+    takes_exposure = False
+    conjugate = False  # whether θ is exactly normal given the dispersion
+    guards_tails = False  # whether `held_dispersion` should be asked
+    variance_power = 0.0  # the variance grows about as this power of the mean
+
+    def check(self, y: Array) -> str | None:
+        """Say what the response must hold, if it does not."""
+        return None
+
+    def check_model(self, design: Design, builder: PriorBuilder) -> None:  # noqa: B027
+        """Refuse terms or priors that the family cannot take."""
+
+    @abstractmethod
+    def log_likelihood(self, rows: Rows, theta: Array, dispersion: Any) -> Array:
+        """Return the weighted log likelihood of each draw, up to a constant."""
+
+    @abstractmethod
+    def pymc_logp(self, rows: Rows, eta: Any, extra: Any, dispersion: Any) -> Any:
+        """Return each row's log likelihood in PyMC, given η and the added parameters."""
+
+    @abstractmethod
+    def score(self, rows: Rows, theta: Array, dispersion: Any) -> Array:
+        """Return the log likelihood's gradient, as parameters × draws, for a block of rows."""
+
+    def derivatives(self, rows: Rows, theta: Array, dispersion: Any) -> tuple[Array, Array]:
+        """Return the gradient and the information (minus the Hessian) at one θ."""
+        points = np.column_stack([theta, theta[:, None] + STEP * np.eye(len(theta))])
+        scores = rows.total(lambda part: self.score(part, points, dispersion), len(theta))
+        information = (scores[:, :1] - scores[:, 1:]) / STEP
+        return scores[:, 0], (information + information.T) / 2
+
+    def skew(self, rows: Rows, theta: Array, dispersion: Any, axes: Array) -> Array:
+        """Return how far the gradient's average over N(θ, axes·axes') is from its value at θ."""
+        points = theta[:, None] + np.column_stack([0 * theta, axes / 10, -axes / 10])
+        scores = rows.total(lambda part: self.score(part, points, dispersion), 2 * len(theta))
+        return 10**2 * (scores[:, 1:] - scores[:, :1]).sum(axis=1) / 2
+
+    def level(self, rows: Rows) -> float:
+        """Return the linear predictor of a model with no predictors."""
+        rate = rows.average(rows.y) / rows.average(rows.exposure)
+        return {"identity": float, "log": np.log, "logit": _logit}[self.link](rate)
+
+    def start(self, rows: Rows, constant: Array, size: int) -> Array:
+        """Return a θ from which to seek the mode. ``constant`` makes the linear predictor 1."""
+        return np.pad(self.level(rows) * constant, (0, size - len(constant)))
+
+    def unit(self, rows: Rows) -> float:
+        """Return the scale of the linear predictor, which is also a first guess at dispersion."""
+        return 1.0
+
+    def normal_prior(self, rows: Rows, builder: PriorBuilder) -> NormalPrior:
+        """Return the normal prior on all of θ."""
+        return builder.for_mean(self.level(rows))
+
+    def half_events(self, rows: Rows) -> dict[float, Array]:
+        """Map each response that can be scarce in a category to its count in each row."""
+        return {}
+
+    def dispersion_prior(self, rows: Rows) -> Prior | None:
+        """Return the default prior on the dispersion."""
+        return None
+
+    def precision(self, rows: Rows, dispersion: Array) -> Array:
+        """Return a number to which the information about θ is roughly proportional."""
+        return dispersion
+
+    def held_dispersion(self, rows: Rows, theta: Array, spare: float) -> float | None:
+        """Return a value at which to hold the dispersion, if its likelihood would mislead."""
+        return None
+
+
+class SimpleFamily(Family):
+    """A family with one linear predictor η, whose derivatives in θ follow from those in η."""
+
+    @abstractmethod
+    def slopes(self, y: Array, exposure: Array, eta: Array, dispersion: Any) -> tuple[Array, Array]:
+        """Return each row's first derivative in η, and minus its second."""
+
+    def score(self, rows: Rows, theta: Array, dispersion: Any) -> Array:
+        eta = rows.matrix @ theta
+        slope, _ = self.slopes(rows.y[:, None], rows.exposure[:, None], eta, dispersion)
+        return (rows.matrix.T * rows.weights) @ slope
+
+    def derivatives(self, rows: Rows, theta: Array, dispersion: Any) -> tuple[Array, Array]:
+        slope, curvature = self.slopes(rows.y, rows.exposure, rows.matrix @ theta, dispersion)
+        information = (rows.matrix.T * (rows.weights * curvature)) @ rows.matrix
+        return (rows.weights * slope) @ rows.matrix, information
+
+    def skew(self, rows: Rows, theta: Array, dispersion: Any, axes: Array) -> Array:
+        def block(part: Rows) -> Array:
+            eta, spread = part.matrix @ theta, part.matrix @ axes
+            below, above = (
+                self.slopes(part.y, part.exposure, eta + step, dispersion)[1]
+                for step in (-STEP, STEP)
+            )
+            third = (below - above) / (2 * STEP)
+            return (part.weights * third * np.vecdot(spread, spread)) @ part.matrix / 2
+
+        return rows.total(block, len(theta))
+
+
+def _logit(chance: float) -> float:
+    return np.log(chance / (1 - chance))

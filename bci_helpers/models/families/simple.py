@@ -1,0 +1,146 @@
+"""Families for measurements, yes/no responses and counts."""
+
+from typing import Any
+
+import numpy as np
+from scipy.special import betaln
+
+from bci_helpers.core.blocks import Array
+from bci_helpers.core.tables import is_binary
+from bci_helpers.models.families.base import Rows, SimpleFamily
+from bci_helpers.models.families.links import expit
+from bci_helpers.models.priors import Prior
+
+
+class Gaussian(SimpleFamily):
+    """Y ~ Normal(η, σ)."""
+
+    link, dispersion, conjugate = "identity", "sigma", True
+
+    def log_likelihood(self, rows: Rows, theta: Array, dispersion: Any) -> Array:
+        # Sums of squares around the first draw give those of every draw, in one pass over the rows.
+        residual, shift = rows.y - rows.matrix @ theta[:, 0], theta - theta[:, :1]
+        gradient, gram = self.derivatives(rows, theta[:, 0], 1.0)
+        squares = rows.weights @ residual**2 - 2 * gradient @ shift + (gram @ shift * shift).sum(0)
+        return -rows.weights.sum() * np.log(dispersion) - squares / (2 * dispersion**2)
+
+    def slopes(self, y: Array, exposure: Array, eta: Array, dispersion: Any) -> tuple[Array, Array]:
+        return (y - eta) / dispersion**2, np.ones_like(eta) / dispersion**2
+
+    def pymc_logp(self, rows: Rows, eta: Any, extra: Any, dispersion: Any) -> Any:
+        import pymc as pm
+
+        return pm.logp(pm.Normal.dist(eta, dispersion), rows.y)
+
+    def unit(self, rows: Rows) -> float:
+        return np.sqrt(rows.average((rows.y - rows.average(rows.y)) ** 2))
+
+    def dispersion_prior(self, rows: Rows) -> Prior:
+        return Prior("Exponential", {"lam": 1 / self.unit(rows)})
+
+    def precision(self, rows: Rows, dispersion: Array) -> Array:
+        return 1 / dispersion**2
+
+
+class Bernoulli(SimpleFamily):
+    """P(Y = 1) = expit(η)."""
+
+    link = "logit"
+
+    def check(self, y: Array) -> str | None:
+        return None if is_binary(y) else "0 and 1, but {name} holds other values"
+
+    def log_likelihood(self, rows: Rows, theta: Array, dispersion: Any) -> Array:
+        def block(part: Rows) -> Array:
+            terms = (part.matrix * (1 - 2 * part.y[:, None])) @ theta
+            np.exp(terms, out=terms)
+            terms += 1
+            if (part.weights != 1).any():
+                return part.weights @ np.log(terms, out=terms)
+            # Σ log(1 + exp(∓η)) as the log of a product: one logarithm a draw, not one a cell.
+            total = np.log(terms.prod(axis=0))
+            overflowed = np.isinf(total)
+            total[overflowed] = np.log(terms[:, overflowed]).sum(axis=0)
+            return total
+
+        return -rows.total(block, theta.shape[1])
+
+    def slopes(self, y: Array, exposure: Array, eta: Array, dispersion: Any) -> tuple[Array, Array]:
+        chance = expit(eta)
+        return y - chance, chance * (1 - chance)
+
+    def pymc_logp(self, rows: Rows, eta: Any, extra: Any, dispersion: Any) -> Any:
+        import pymc as pm
+
+        return pm.logp(pm.Bernoulli.dist(logit_p=eta), rows.y)
+
+    def half_events(self, rows: Rows) -> dict[float, Array]:
+        return {0.0: 1 - rows.y, 1.0: rows.y}
+
+
+class Poisson(SimpleFamily):
+    """Y ~ Poisson(exposure × exp(η))."""
+
+    link, takes_exposure, variance_power = "log", True, 1.0
+
+    def check(self, y: Array) -> str | None:
+        wrong = y[(y < 0) | (y % 1 != 0)]
+        return f"counts, but {{name}} holds {wrong[0]:g}" if wrong.size else None
+
+    def log_likelihood(self, rows: Rows, theta: Array, dispersion: Any) -> Array:
+        def expected(part: Rows) -> Array:
+            eta = part.matrix @ theta
+            return (part.weights * part.exposure) @ np.exp(eta, out=eta)
+
+        return (rows.weights * rows.y) @ rows.matrix @ theta - rows.total(expected, theta.shape[1])
+
+    def slopes(self, y: Array, exposure: Array, eta: Array, dispersion: Any) -> tuple[Array, Array]:
+        mean = exposure * np.exp(eta)
+        return y - mean, mean
+
+    def pymc_logp(self, rows: Rows, eta: Any, extra: Any, dispersion: Any) -> Any:
+        import pymc as pm
+
+        return pm.logp(pm.Poisson.dist(rows.exposure * pm.math.exp(eta)), rows.y)
+
+    def half_events(self, rows: Rows) -> dict[float, Array]:
+        return {1.0: rows.y}
+
+
+class NegativeBinomial(Poisson):
+    """Counts with mean μ = exposure × exp(η) and variance μ + μ² / α."""
+
+    dispersion, variance_power = "alpha", 1.5
+
+    def log_likelihood(self, rows: Rows, theta: Array, dispersion: Any) -> Array:
+        alpha = np.atleast_1d(dispersion)
+
+        def block(part: Rows) -> Array:
+            terms = np.exp(part.matrix @ theta) * part.exposure[:, None] / alpha
+            np.log1p(terms, out=terms)
+            return (part.weights * part.y) @ terms + alpha * (part.weights @ terms)
+
+        # log Γ(y + α) − log Γ(α) − y log α is needed only once for each distinct count.
+        counts, which = np.unique(rows.y, return_inverse=True)
+        total = (rows.weights * rows.y) @ rows.matrix @ theta
+        for count, weight in zip(counts, np.bincount(which, rows.weights), strict=True):
+            if count > 0:
+                total = total - weight * (betaln(count, alpha) + count * np.log(alpha))
+        return total - rows.total(block, max(theta.shape[1], len(alpha)))
+
+    def slopes(self, y: Array, exposure: Array, eta: Array, dispersion: Any) -> tuple[Array, Array]:
+        mean = exposure * np.exp(eta)
+        inflation = 1 + mean / dispersion
+        return (y - mean) / inflation, mean * (1 + y / dispersion) / inflation**2
+
+    def pymc_logp(self, rows: Rows, eta: Any, extra: Any, dispersion: Any) -> Any:
+        import pymc as pm
+
+        mean = rows.exposure * pm.math.exp(eta)
+        return pm.logp(pm.NegativeBinomial.dist(mu=mean, alpha=dispersion), rows.y)
+
+    def dispersion_prior(self, rows: Rows) -> Prior:
+        return Prior("InverseGamma", {"alpha": 0.4, "beta": 0.3})
+
+    def precision(self, rows: Rows, dispersion: Array) -> Array:
+        return 1 / (1 + max(rows.average(rows.y), 0.01) / dispersion)

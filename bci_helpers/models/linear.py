@@ -1,0 +1,136 @@
+"""Regressions whose mean needs more than one linear predictor and a link."""
+
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from scipy.linalg import block_diag
+
+from bci_helpers.core.blocks import Array, Block
+from bci_helpers.errors import choose
+from bci_helpers.models.base import Fit, LinearFit
+from bci_helpers.models.design import Design
+from bci_helpers.models.families import FAMILIES, INVERSE_LINKS, expit, log_odds
+from bci_helpers.models.families.levels import cuts_from, log_softmax
+from bci_helpers.models.sampling import Sample
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class OrdinalFit(LinearFit):
+    """P(Y > k) = F(η − threshold k), where θ ends with the thresholds."""
+
+    def _mean_parameters(self) -> pd.DataFrame:
+        slopes = super()._mean_parameters()
+        cuts = self.rest.T - np.reshape(np.asarray(slopes.get("Intercept", 0)), (-1, 1))
+        names = [f"threshold[{number}]" for number in range(cuts.shape[1])]
+        slopes = slopes.drop(columns="Intercept", errors="ignore")
+        return pd.concat([slopes, pd.DataFrame(cuts, columns=names)], axis=1)
+
+    def mean(self, frame: pd.DataFrame) -> Block:
+        eta, inverse_link = self.linear_predictor(frame), INVERSE_LINKS[self.link]
+        cuts = np.ascontiguousarray(self.rest)
+
+        def block(rows: Any) -> Array:
+            values = eta(rows)
+            return sum((inverse_link(values - cut) for cut in cuts), np.ones_like(values))
+
+        return block
+
+    def at_least(self, level: Any) -> Fit:
+        problem, names = self.problem, [str(each) for each in self.problem.levels]
+        name = str(int(level) if isinstance(level, float) and level.is_integer() else level).strip()
+        position = names.index(choose(name, names, f"level of {problem.response!r}:"))
+        if position == 0:
+            raise ValueError(f"Every row is at least {level!r}, the lowest level. Choose another.")
+        yes_no = replace(
+            problem,
+            response=f"{problem.response} ≥ {name}",
+            y=np.where(problem.observed, problem.y >= position, np.nan),
+            levels=(0, 1),
+            ordered=False,
+        )
+        width = self.to_raw.shape[1]
+        theta = self.theta[:, [*range(width), width + position - 1]]
+        same = {each.name: getattr(self, each.name) for each in fields(self)}
+        return ThresholdFit(**same | {"problem": yes_no, "family": "bernoulli", "theta": theta})
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class ThresholdFit(LinearFit):
+    """The risk of passing one threshold of an ordinal model, which is θ's last parameter."""
+
+    @property
+    def description(self) -> str:
+        return f"ordinal family, read as the risk of {self.problem.response}"
+
+    def _mean_parameters(self) -> pd.DataFrame:
+        slopes = super()._mean_parameters()
+        return slopes.assign(Intercept=slopes.get("Intercept", 0) - self.rest[0])
+
+    def linear_predictor(self, frame: pd.DataFrame) -> Block:
+        eta, cut = super().linear_predictor(frame), self.rest[0].copy()
+        return lambda rows: eta(rows) - cut
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class CategoricalFit(LinearFit):
+    """One set of coefficients for each level after the first, level after level."""
+
+    def _by_level(self) -> Array:
+        return self.to_raw @ self.theta.T.reshape(-1, self.to_raw.shape[1], self.n_draws)
+
+    def _mean_parameters(self) -> pd.DataFrame:
+        labels, levels = self.problem.design.labels, self.problem.levels[1:]
+        names = [f"{label}[{level}]" for level in levels for label in labels]
+        return pd.DataFrame(np.vstack([*self._by_level()]).T, columns=names)
+
+    def log_probabilities(self, frame: pd.DataFrame) -> Block:
+        matrix, beta = self.problem.design.matrix(frame), self._by_level()
+        return lambda rows: np.moveaxis(log_softmax(matrix[rows] @ beta), 0, -1)
+
+    def central_log_probabilities(self, frame: pd.DataFrame, by_chain: bool = False) -> Array:
+        central = self._central().log_probabilities(frame)(slice(None))
+        return central if by_chain else central[:, 0]
+
+    def mean(self, frame: pd.DataFrame) -> Block:
+        log_probabilities = self.log_probabilities(frame)
+        return lambda rows: np.exp(log_probabilities(rows))
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class TwoPartFit(LinearFit):
+    """Bambi's hurdle: the mean of a positive cost, times its chance ψ, whose parameters end θ."""
+
+    chance_design: Design | None  # None if ψ is constant, and θ then ends with its log odds
+    chance_link: str
+
+    def _mean_parameters(self) -> pd.DataFrame:
+        if self.chance_design is None:
+            return super()._mean_parameters().assign(psi=expit(self.rest[0]))
+        names = [f"psi_{label}" for label in self.chance_design.labels]
+        return super()._mean_parameters().join(pd.DataFrame(self.rest.T, columns=names))
+
+    def mean(self, frame: pd.DataFrame) -> Block:
+        design, inverse_link = self.chance_design, INVERSE_LINKS[self.chance_link]
+        matrix = np.ones((len(frame), 1)) if design is None else design.matrix(frame)
+        if_positive, rest = super().mean(frame), self.rest
+        return lambda rows: inverse_link(matrix[rows] @ rest) * if_positive(rows)
+
+
+def from_sample(shared: dict[str, Any], to_raw: Array, sample: Sample) -> LinearFit:
+    """Make the kind of fit that suits the family from a sampler's draws."""
+    family, width = FAMILIES[shared["family"]], len(to_raw)
+    shared = shared | {"link": family.link, "diagnostics": sample.diagnostics}
+    shared |= {"chains": sample.chains, "auxiliary": sample.auxiliary}
+    if shared["family"] == "categorical":
+        return CategoricalFit(**shared, theta=sample.theta, to_raw=to_raw)
+    theta, extra = np.hstack([sample.theta[:, :width], *sample.effects]), sample.theta[:, width:]
+    with_groups = block_diag(to_raw, np.eye(theta.shape[1] - width))
+    if shared["family"] == "ordinal":  # the thresholds absorb the intercept
+        theta = np.hstack([theta[:, 1:], cuts_from(extra.T).T - theta[:, :1]])
+        return OrdinalFit(**shared, theta=theta, to_raw=with_groups[:, 1:])
+    if extra.size:  # a second set of coefficients, on which the mean does not depend
+        names = [f"{family.extra}_{label}" for label in shared["problem"].design.labels[:width]]
+        shared["auxiliary"] = dict(zip(names, to_raw @ extra.T, strict=True)) | sample.auxiliary
+    return LinearFit(**shared, theta=theta, to_raw=with_groups)
