@@ -1,18 +1,20 @@
 """Every check on a user's table, made once, where the table enters."""
 
 import re
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from pandas.api.types import infer_dtype, is_integer_dtype
+from pandas.api.types import infer_dtype, is_integer_dtype, is_numeric_dtype
 
 from bci_helpers.core.blocks import Array
+from bci_helpers.core.limits import MAX_LEVELS
 from bci_helpers.errors import TableError, choose, listing
 
-MAX_LEVELS = 100
+MIN_ROWS_PER_LABEL = 4  # among hundreds of labels, fewer means an ID of people seen a few times
+MAX_NUMBERED_GRADES = 20  # an ordered category of more numbers than this is a measurement
 _YES_NO = dict.fromkeys(["yes", "y", "true", "1"], 1.0) | dict.fromkeys(
     ["no", "n", "false", "0"], 0.0
 )
@@ -50,52 +52,110 @@ def column(table: pd.DataFrame, name: Hashable) -> pd.Series:
 
 
 def clean_table(
-    table: pd.DataFrame, names: Iterable[Hashable], covariates: Collection[Hashable] = ()
+    table: pd.DataFrame,
+    names: Iterable[Hashable],
+    covariates: Collection[Hashable] = (),
+    *,
+    outcomes: Collection[Hashable] = (),
+    gaps: bool = False,
 ) -> pd.DataFrame:
-    """Return the named columns cleaned, refusing any of ``covariates`` that is an identifier."""
-    cleaned = {}
+    """Return the named columns cleaned, refusing any of ``covariates`` that is an identifier.
+
+    With ``gaps``, the ``outcomes`` may have missing values. Otherwise the refusal of one points to
+    ``missing="at_random"`` for them and the covariates, and for no other column.
+    """
+    cleaned, covariates = {}, set(covariates)
     for name in names:
         raw = column(table, name)
-        cleaned[name] = clean(raw)
+        is_outcome = name in outcomes
+        cleaned[name] = clean(raw, gaps and is_outcome, imputable=is_outcome or name in covariates)
         if name in covariates:
             _refuse_identifier(cleaned[name], whole_numbers=is_integer_dtype(raw))
     return pd.DataFrame(cleaned, index=pd.RangeIndex(len(table)), copy=False)
 
 
-def clean(values: pd.Series) -> pd.Series:
-    """Return a column as floats (yes/no as 1/0), or as an ordered categorical of used levels."""
-    _refuse_gaps(values, values.isna().to_numpy(), "missing")
-    kind = infer_dtype(values)
+def clean(values: pd.Series, gaps: bool = False, *, imputable: bool = True) -> pd.Series:
+    """Return a column as floats (yes/no as 1/0), or as a categorical of the labels in use.
+
+    Parameters
+    ----------
+    values : Series
+        The column. The result is an ordered categorical only if this is one.
+    gaps : bool
+        Keep missing and blank values, as NaN. By default they are refused.
+    imputable : bool
+        Whether that refusal points to ``missing="at_random"``. The option serves outcomes and
+        covariates, but not a treatment, weight, exposure or cluster.
+    """
+    missing = values.isna().to_numpy()
+    if not gaps:
+        _refuse_gaps(values, missing, "missing", imputable)
+    kind = infer_dtype(values[~missing] if missing.any() else values)
     if kind in _NUMERIC_KINDS:
-        numbers = values.astype(float)
-        _refuse_gaps(values, np.isinf(numbers.to_numpy()), "infinite")
+        numbers = (values.mask(missing, np.nan) if values.dtype == object else values).astype(float)
+        _refuse_gaps(values, np.isinf(numbers.to_numpy()), "infinite", imputable=False)
         return numbers
     if kind.startswith(("date", "time", "period", "complex")):
         raise TableError(
             f"Column {values.name!r} holds {kind} values, such as {values.iloc[0]}. "
             "Turn it into a number first, for instance days since a start date."
         )
-    declared = kind == "categorical"
+
+    declared = isinstance(values.dtype, pd.CategoricalDtype)
     codes, levels = pd.factorize(values if declared else values.astype(str), sort=True)
-    labels = [level.strip() if isinstance(level, str) else level for level in levels.tolist()]
-    _refuse_gaps(values, np.array([label == "" for label in labels])[codes], "missing (blank)")
-    answers = [_as_answer(label) for label in labels]
-    if all(answer in (0, 1) for answer in answers):
-        return pd.Series(np.array(answers, float)[codes], name=values.name)
-    if not declared:
-        _refuse_mistyped(values.name, labels)
-    distinct = pd.Index(list(dict.fromkeys(labels)) if declared else sorted(set(labels)))
-    recoded = distinct.get_indexer(labels)[codes]
-    return pd.Series(pd.Categorical.from_codes(recoded, distinct, ordered=True), name=values.name)
+    labels = [_stripped(level) for level in levels.tolist()]
+    if "" in labels and not gaps:
+        blank = np.array([label == "" for label in labels])[codes]
+        _refuse_gaps(values, blank, "missing (blank)", imputable)
+    distinct = [label for label in dict.fromkeys(labels) if label != ""]
+    # A missing value has the code -1, so it reads the entry added at the end of each list below.
+    if is_yes_no(distinct):
+        answers = [np.nan if label == "" else _as_answer(label) for label in labels]
+        return pd.Series(np.array([*answers, np.nan])[codes], name=values.name)
+    if declared:
+        _refuse_value_labels(values.name, values.dtype.categories)
+    else:
+        distinct.sort()
+        _refuse_mistyped(values.name, distinct)
+    position = {label: code for code, label in enumerate(distinct)}
+    recoded = np.array([position.get(label, -1) for label in labels] + [-1])[codes]
+    categories = pd.Categorical.from_codes(recoded, distinct, ordered=is_ordered(values))
+    return pd.Series(categories, name=values.name)
+
+
+def is_ordered(values: pd.Series) -> bool:
+    """Say whether the user declared an order for a column's labels."""
+    return bool(getattr(values.dtype, "ordered", False))
+
+
+def read_levels(values: pd.Series, gaps: bool = False) -> tuple[Array, tuple[Any, ...]]:
+    """Return each row's position among a column's values, and those values as the user wrote them.
+
+    The order is the declared or the sorted one, with "no" before "yes". Whole numbers become
+    ints. With ``gaps``, a missing value has the position -1.
+    """
+    codes, levels = pd.factorize(clean(values, gaps, imputable=False), sort=True)
+    labels = levels.tolist()
+    if set(labels) <= {0, 1}:  # `clean` may have turned yes and no into these
+        labels = values.iloc[[np.argmax(codes == code) for code in range(len(labels))]].tolist()
+    return codes, tuple(_as_written(label) for label in labels)
 
 
 def match_level(values: pd.Series, label: Any) -> Any:
     """Return the value of a cleaned column that a user means by ``label``."""
     levels = values.unique().tolist()
-    for level in levels:
-        if _as_answer(label) == level or str(label).strip() == str(level):
-            return level
-    return choose(label, levels, f"value of {values.name!r}:")
+    return levels[find_label(label, levels, values.name)]
+
+
+def find_label(label: Any, labels: Sequence[Any], name: Hashable) -> int:
+    """Return the position among a column's ``labels`` of the one that a user means."""
+    for position, each in enumerate(labels):
+        if str(label).strip() == str(each).strip():
+            return position
+    for position, each in enumerate(labels):
+        if _as_answer(label) == _as_answer(each):
+            return position
+    return labels.index(choose(label, labels, f"value of {name!r}:", TableError))
 
 
 def is_binary(values: Any) -> bool:
@@ -106,59 +166,88 @@ def is_binary(values: Any) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Arms:
-    """A treatment column, and which of its rows are treated."""
+    """A treatment column: each row's arm, as a position in ``labels``. The control comes first."""
 
-    name: str
-    treated: Array
+    name: Hashable
+    codes: Array
     labels: tuple[Any, ...] = (0, 1)
-
-    @property
-    def codes(self) -> Array:
-        return self.treated.astype(int)
+    chosen: int | None = 1  # the arm named by treated=; None if there are several and none was
 
     def assign(self, frame: pd.DataFrame, source: pd.DataFrame, arm: int) -> pd.DataFrame:
         """Put every row of ``frame`` in one arm, spelt as ``source`` spells it."""
-        example = np.full(len(frame), np.argmax(self.treated == arm))
+        example = np.full(len(frame), np.argmax(self.codes == arm))
         counterfactual = frame.copy(deep=False)
         counterfactual[self.name] = source[self.name].array.take(example)
         return counterfactual
 
 
-def read_arms(values: pd.Series, treated: Any = None) -> Arms:
-    """Read a two-valued column; ``treated`` names the treated value unless that is evident."""
-    values = clean(values)
-    levels = [
-        int(level) if isinstance(level, float) and level.is_integer() else level
-        for level in values.drop_duplicates().sort_values().tolist()
-    ]
-    if len(levels) != 2:
+def read_arms(values: pd.Series, treated: Any = None, control: Any = None) -> Arms:
+    """Read a treatment column.
+
+    Of two values, ``treated`` or ``control`` says which is which, unless they are 0/1 or yes/no.
+    Three or more need ``control``, and the other arms follow it in declared or sorted order.
+    """
+    name = values.name
+    codes, labels = read_levels(values)
+    several = 2 < len(labels) <= MAX_LEVELS
+    if len(labels) != 2 and (control is None or not several):
+        advice = ""
+        if several:
+            advice = f" To compare several arms, name the control, as in control={labels[0]!r}."
+        elif len(labels) > MAX_LEVELS:
+            advice = f" Even with control=, the limit is {MAX_LEVELS} arms."
         raise TableError(
-            f"Column {values.name!r} must have exactly two values, but has {len(levels):,}: "
-            f"{listing(levels)}."
+            f"Column {name!r} must have exactly two values, but has {len(labels):,}: "
+            f"{listing(labels)}.{advice}"
         )
-    if treated is None and set(levels) != {0, 1}:
+
+    chosen = None if treated is None else find_label(treated, labels, name)
+    if control is not None:
+        first = find_label(control, labels, name)
+    elif chosen is not None:
+        first = 1 - chosen
+    elif is_yes_no(labels):
+        first = 0
+    else:
         raise TableError(
-            f"Column {values.name!r} has the values {listing(levels)}. Say which one counts as 1 "
-            f"with treated=, as in treated={levels[1]!r}."
+            f"Column {name!r} has the values {listing(labels)}. Say which one counts as 1 "
+            f"with treated=, as in treated={labels[1]!r}."
         )
-    level = match_level(values, 1 if treated is None else treated)
-    return Arms(
-        values.name, (values == level).to_numpy(), (*(x for x in levels if x != level), level)
+    if chosen == first:
+        raise TableError(
+            f"treated= and control= both name the value {labels[first]!r} of {name!r}."
+        )
+
+    order = [first, *(code for code in range(len(labels)) if code != first)]
+    if chosen is not None:
+        chosen = order.index(chosen)
+    elif not several:
+        chosen = 1
+    return Arms(name, np.argsort(order)[codes], tuple(labels[code] for code in order), chosen)
+
+
+def is_yes_no(labels: Iterable[Any]) -> bool:
+    """Say whether labels are all 0 or 1, or spellings of no or yes."""
+    return all(_as_answer(label) in (0, 1) for label in labels)
+
+
+def read_numbers(values: pd.Series, role: str, gaps: bool = False) -> Array:
+    """Return a column that must be numeric (or yes/no) in this role."""
+    values = clean(values, gaps, imputable=role in ("outcome", "response"))
+    if values.dtype != "category":
+        return values.to_numpy()
+    labels = listing(values.cat.categories)
+    if is_ordered(values) and role in ("outcome", "response"):
+        raise TableError(
+            f"The {role} {values.name!r} is an ordered category ({labels}), which has no mean. "
+            'Use family="ordinal", or recode it as numbers or yes/no.'
+        )
+    raise TableError(
+        f"The {role} {values.name!r} must hold numbers or yes/no, but holds {labels}. Recode it."
     )
 
 
-def read_numbers(values: pd.Series, role: str) -> Array:
-    """Return a column that must be numeric (or yes/no) in this role."""
-    values = clean(values)
-    if values.dtype == "category":
-        raise TableError(
-            f"The {role} {values.name!r} must hold numbers or yes/no, but holds "
-            f"{listing(values.cat.categories)}. Recode it."
-        )
-    return values.to_numpy()
-
-
-def read_exposure(table: pd.DataFrame, name: str | None) -> Array:
+def read_exposure(table: pd.DataFrame, name: Hashable | None) -> Array:
     """Return each row's time at risk, which is 1 where no column is named."""
     if name is None:
         return np.ones(len(table))
@@ -166,6 +255,18 @@ def read_exposure(table: pd.DataFrame, name: str | None) -> Array:
     if count := (exposure <= 0).sum():
         raise TableError(f"The exposure {name!r} must be positive, but is not in {count:,} rows.")
     return exposure
+
+
+def read_weights(table: pd.DataFrame, name: Hashable | None) -> Array:
+    """Return each row's sampling weight, which is 1 where no column is named."""
+    if name is None:
+        return np.ones(len(table))
+    weights = read_numbers(column(table, name), "weight")
+    if count := (weights < 0).sum():
+        raise TableError(f"The weight {name!r} must not be negative, but is in {count:,} rows.")
+    if not weights.any():
+        raise TableError(f"The weight {name!r} is zero in every row.")
+    return weights
 
 
 def check_roles(covariates: Collection[Hashable], **roles: Hashable) -> None:
@@ -184,11 +285,33 @@ def _as_answer(label: Any) -> Any:
     return _YES_NO.get(label.strip().casefold(), label) if isinstance(label, str) else label
 
 
-def _refuse_gaps(values: pd.Series, gaps: Array, kind: str) -> None:
+def _stripped(label: Any) -> Any:
+    return label.strip() if isinstance(label, str) else label
+
+
+def _as_written(label: Any) -> Any:
+    return int(label) if isinstance(label, float) and label.is_integer() else _stripped(label)
+
+
+def _refuse_gaps(values: pd.Series, gaps: Array, kind: str, imputable: bool) -> None:
     if count := gaps.sum():
+        option = 'pass missing="at_random" to estimate, ' if imputable else ""
         raise TableError(
             f"Column {values.name!r} has {count:,} {kind} value{'s' * int(count > 1)}. No row is "
-            "dropped for you: fill them in, or drop those rows yourself and report it."
+            f"dropped for you: {option}fill them in, or drop those rows yourself and report it."
+        )
+
+
+def _refuse_value_labels(name: Hashable, categories: pd.Index) -> None:
+    """Refuse a measurement that became a category because a few of its values have labels."""
+    words = [label for label in categories.tolist() if isinstance(label, str)]
+    numbers = len(categories) - len(words)
+    if words and numbers >= 3:
+        raise TableError(
+            f"Column {name!r} is a category that mixes {numbers:,} numbers with the labels "
+            f"{listing(words)}. read_stata and read_spss do this to numbers when a value has a "
+            "label. Read the file with convert_categoricals=False, and check whether the labelled "
+            'values mean "missing". If all are labels, use .astype(str).astype("category").'
         )
 
 
@@ -214,12 +337,19 @@ def _refuse_mistyped(name: Hashable, labels: list[str]) -> None:
 def _refuse_identifier(values: pd.Series, whole_numbers: bool) -> None:
     rows = len(values)
     if values.dtype == "category":
-        levels = len(values.cat.categories)
-        if levels > min(MAX_LEVELS, max(rows / 2, 5)):
+        labels = values.cat.categories
+        most = min(max(rows / 2, 5), max(rows / MIN_ROWS_PER_LABEL, MAX_LEVELS))
+        if is_ordered(values) and is_numeric_dtype(labels) and len(labels) > MAX_NUMBERED_GRADES:
             raise TableError(
-                f"Column {values.name!r} has {levels:,} different labels in {rows:,} rows, such as "
-                f"{values.tolist()[0]!r}. If it is an ID, leave it out. Otherwise merge labels "
-                f"(the limit is {MAX_LEVELS}), or write a formula with (1 | column)."
+                f"Column {values.name!r} is an ordered category of {len(labels):,} numbers. "
+                "read_stata does this to numbers when a value has a label. Use .astype(float), or "
+                ".cat.as_unordered() if they are labels."
+            )
+        if len(labels) > most:
+            raise TableError(
+                f"Column {values.name!r} has {len(labels):,} different labels in {rows:,} rows, "
+                f"such as {values.iloc[:1].tolist()[0]!r}. If it is an ID, leave it out, or give "
+                "it as cluster=. Otherwise merge labels, or write a formula with (1 | column)."
             )
         return
     numbered = whole_numbers and rows > 20 and np.ptp(values.to_numpy()) == rows - 1
