@@ -1,214 +1,330 @@
-"""From a formula to a design matrix whose coding is fixed once and reused for any rows."""
+"""A design matrix whose coding is fixed once, on the fitted rows, and reused for any others."""
 
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import product
 from math import prod
-from types import SimpleNamespace
 from typing import Any
 
-import formulae
 import numpy as np
 import pandas as pd
-from formulae.categorical import ENCODINGS
-from formulae.environment import Environment
-from scipy.linalg import solve_triangular
 
-from bci_helpers.core.blocks import Array, stack_blocks
+from bci_helpers.core.blocks import Array
+from bci_helpers.core.limits import check_size
 from bci_helpers.errors import TableError
+from bci_helpers.models.factors import Categories, Column, Factor
+from bci_helpers.models.redundancy import Redundancy, independent_columns, invert, orthogonalise
 
-MAX_CELLS = 100_000_000
-MAX_COLUMNS = 2_000
-REDUNDANT = 1e-6  # the share of a column's spread below which earlier columns explain it
+__all__ = [
+    "Design",
+    "GroupTerm",
+    "Term",
+    "build_design",
+    "independent_columns",
+    "invert",
+    "orthogonalise",
+]
 
-# A formula sees its table's columns and these functions, never the caller's variables.
-_FUNCTION_NAMES = "abs clip cos exp log log10 log1p log2 maximum minimum sin sqrt square where"
-_FUNCTIONS = {name: getattr(np, name) for name in _FUNCTION_NAMES.split()}
-_ENVIRONMENT = Environment([_FUNCTIONS | {"np": SimpleNamespace(**_FUNCTIONS)}])
+CHECKED_ROWS = 200  # enough to show that a term depends on the other rows
+FAR_OFF = 5  # how many ranges from zero a variable must lie for its powers to lose precision
 
-
-@dataclass(frozen=True)
-class Variables:
-    """The columns that a formula uses, by role."""
-
-    response: tuple[str, ...]
-    fixed: tuple[str, ...]
-    predictors: tuple[str, ...]  # the fixed ones, then those used only in group-level terms
+type Factors = tuple[Factor, ...]
+"""The factors that a term multiplies. The intercept has none."""
 
 
-def parse(formula: str) -> tuple[Any, Variables]:
-    """Parse a formula into formulae's description of it and the columns that it names."""
-    try:
-        description = formulae.model_description(formula)
-    except Exception as error:  # formulae's errors share no narrower base class
-        raise ValueError(
-            f"Cannot read the formula {formula!r} ({error}). Put a column name that holds spaces "
-            "or symbols between backticks, as in y ~ `net use` + x."
-        ) from error
-    if description.response is None:
-        raise ValueError(f"The formula {formula!r} needs a response, as in y ~ treatment + x.")
+@dataclass(frozen=True, eq=False)
+class Term:
+    """A fixed term."""
 
-    def names(terms: list[Any]) -> tuple[str, ...]:
-        found = (name for term in terms for name in sorted(term.var_names))
-        return tuple(name for name in dict.fromkeys(found) if name and name not in ENCODINGS)
+    name: str
+    factors: Factors
+    width: int  # its columns, before redundant ones were dropped
+    kept: Array  # which of those survive, counted from 0
+    positions: Array  # where they are in `Design.fixed`
 
-    fixed = description.common_terms
-    everything = fixed + description.group_terms
-    return description, Variables(names([description.response]), names(fixed), names(everything))
+    @property
+    def labels(self) -> list[str]:
+        """The names of the columns that survive."""
+        plain = all(factor.labels == [factor.name] for factor in self.factors)
+        every = [self.name] if plain else _labels(self.factors)
+        return [every[position] for position in self.kept]
+
+
+@dataclass(frozen=True, eq=False)
+class GroupTerm:
+    """A term with its own coefficients at each level of a grouping, such as ``t | site``."""
+
+    factors: Factors
+    by: tuple[Categories, ...]
+
+    @property
+    def name(self) -> str:
+        """The term's name, as Bambi gives it."""
+        return f"{_name(self.factors) or 1}|{_name(self.by)}"
+
+    @property
+    def factor(self) -> tuple[Any, ...]:
+        """The columns that define the groups."""
+        return _variables(self.by)
+
+    @property
+    def n_levels(self) -> int:
+        """The number of groups."""
+        return prod(len(each.levels) for each in self.by)
+
+    @property
+    def labels(self) -> list[str]:
+        """The name of each coefficient, level by level."""
+        levels = [[f"{each.name}[{level}]" for level in each.spellings] for each in self.by]
+        columns = _labels(self.factors) if self.factors else ["1"]
+        return [f"{column}|{':'.join(level)}" for level in product(*levels) for column in columns]
+
+    def codes(self, frame: pd.DataFrame) -> Array:
+        """Return each row's group."""
+        shape = [len(each.levels) for each in self.by]
+        return np.ravel_multi_index([each.codes(frame) for each in self.by], shape)
+
+    def values(self, frame: pd.DataFrame) -> Array:
+        """Return what a group's coefficients multiply, as rows × coefficients."""
+        return multiply(self.factors, frame).astype(float)
 
 
 @dataclass(frozen=True, eq=False)
 class Design:
-    """A formula's fitted coding: the independent fixed columns, then any group-level ones."""
+    """A model's fitted coding: the independent fixed columns, then any group-level ones."""
 
-    common: dict[str, Any]
-    group: dict[str, Any]
-    keep: Array  # positions, among all the fixed columns, of those that are not redundant
+    terms: dict[str, Term]
+    groups: dict[str, GroupTerm]
+    redundancy: Redundancy
 
     def fixed(self, frame: pd.DataFrame) -> Array:
         """Evaluate the fixed columns on any rows."""
-        frame = _unordered(frame)
-        columns = [np.asarray(term.eval_new_data(frame)) for term in self.common.values()]
-        every = [each for block in columns for each in block.reshape(len(frame), -1).T]
-        return np.array([every[position] for position in self.keep], float).T
+        terms = [term for term in self.terms.values() if len(term.kept)]
+        matrix = np.empty((len(frame), sum(len(term.kept) for term in terms)), order="F")
+        for term in terms:
+            block = multiply(term.factors, frame)
+            _refuse_gaps(term.name, block)
+            span = slice(term.positions[0], term.positions[-1] + 1)
+            matrix[:, span] = block if len(term.kept) == term.width else block[:, term.kept]
+        return matrix
 
     def matrix(self, frame: pd.DataFrame) -> Array:
         """Evaluate the fixed and group-level columns on any rows."""
-        grouped = [term.eval_new_data(_unordered(frame)).toarray() for term in self.group.values()]
-        return np.hstack([self.fixed(frame), *grouped]) if grouped else self.fixed(frame)
+        blocks = [self.fixed(frame)]
+        for term in self.groups.values():
+            values = term.values(frame)
+            block = np.zeros((len(frame), term.n_levels, values.shape[1]))
+            block[np.arange(len(frame)), term.codes(frame)] = values
+            blocks.append(block.reshape(len(frame), -1))
+        return np.hstack(blocks) if self.groups else blocks[0]
 
     @property
     def labels(self) -> list[str]:
         """Each column's name, as Bambi gives it."""
-        fixed = [label for term in self.common.values() for label in term.labels]
-        grouped = [label for term in self.group.values() for label in term.labels]
-        return [fixed[position] for position in self.keep] + grouped
+        terms: list[Term | GroupTerm] = [*self.terms.values(), *self.groups.values()]
+        return _distinct(label for term in terms for label in term.labels)
 
     @property
-    def discrete(self) -> set[str]:
+    def discrete(self) -> set[Any]:
         """The variables that are used as categories."""
-        terms = [*self.common.values(), *(term.factor for term in self.group.values())]
-        parts = (part for term in terms for part in getattr(term, "components", []))
-        return {name for part in parts if part.kind == "categoric" for name in part.var_names}
+        return set(_variables(each for term in self._products() for each in term if each.discrete))
+
+    @property
+    def fixed_variables(self) -> tuple[Any, ...]:
+        """The columns that the fixed terms use."""
+        return _variables(factor for term in self.terms.values() for factor in term.factors)
+
+    @property
+    def variables(self) -> tuple[Any, ...]:
+        """The columns that any term uses, those of the fixed terms first."""
+        return _variables(factor for term in self._products() for factor in term)
+
+    def interacts(self, a: Hashable, b: Hashable) -> bool:
+        """Say whether some fixed or group-level term holds both columns."""
+        return any({a, b} <= set(_variables(term)) for term in self._products())
+
+    def inestimable(self, frame: pd.DataFrame) -> Array:
+        """Mark the rows whose prediction the fitted rows do not determine.
+
+        If no treated row has some level of g, ``t * g`` cannot predict a treated row at that level.
+        Such a row breaks a relation among the columns that held in every fitted row.
+        """
+        if not len(self.redundancy.dropped):
+            return np.zeros(len(frame), bool)
+        every = _every_column([term.factors for term in self.terms.values()], frame)
+        return self.redundancy.broken_in(every)
+
+    def _products(self) -> list[Factors]:
+        fixed = [term.factors for term in self.terms.values()]
+        return fixed + [term.factors + term.by for term in self.groups.values()]
 
 
-def _unordered(frame: pd.DataFrame) -> pd.DataFrame:
-    """Let new rows lack some levels, which formulae's C() refuses of an ordered categorical."""
-    frame = frame.copy(deep=False)
-    for name, dtype in frame.dtypes.items():
-        if isinstance(dtype, pd.CategoricalDtype):
-            frame[name] = frame[name].cat.as_unordered()
-    return frame
+def build_design(
+    terms: Sequence[Factors],
+    data: pd.DataFrame,
+    groups: Sequence[GroupTerm] = (),
+    fitted: Array | None = None,
+    drop: bool = True,
+) -> Design:
+    """Find which of the terms' columns the rows can tell apart, and check their coding.
 
-
-def build_design(formula: str, data: pd.DataFrame) -> tuple[Design, Array, Array, Any]:
-    """Fit a formula's coding to cleaned data.
-
-    Returns
-    -------
-    design, matrix, triangle, response
-        The coding; its fixed columns X; the R of X = ZR, where the columns of Z are orthogonal
-        with mean square 1; and formulae's response term.
+    Parameters
+    ----------
+    terms, groups
+        The fixed terms, with any intercept first, and the group-level ones.
+    data : DataFrame
+        The rows.
+    fitted : array of bool, optional
+        The rows that inform the fit, on which redundancy is judged. By default, all.
+    drop : bool
+        Whether to leave out redundant columns. A model that was fitted elsewhere needs them all.
     """
-    description, _ = parse(formula)
-    description.common_terms = _without_constants(description.common_terms, data)
-    check_size(len(data), _count_columns(description, data))
-    try:
-        with np.errstate(all="ignore"):
-            description.eval(data, _ENVIRONMENT)
-            description.response.set_type(data, _ENVIRONMENT)
-            description.response.set_data()
-    except (KeyError, AttributeError) as error:
-        raise ValueError(
-            f"The formula {formula!r} calls an unknown function, {getattr(error, 'name', error)}. "
-            f"It may use C, I, bs, center, poly, scale, {', '.join(_FUNCTIONS)}."
-        ) from None
-    common = {term.name: term for term in description.common_terms}
-    if not common or any(term.kind == "offset" for term in common.values()):
-        raise ValueError("A formula needs a fixed term, and exposure= in place of offset().")
-    for term in (*common.values(), description.response.term):
-        if count := (~np.isfinite(term.data)).sum():
-            raise TableError(f"The term {term.name!r} is missing or infinite in {count:,} rows.")
+    widths = [_width(term) for term in terms]
+    if drop:
+        grouped = sum(term.n_levels * _width(term.factors) for term in groups)
+        check_size(len(data), sum(widths) + grouped)
+    # A column may itself be called "Intercept", which is the name of the term with no factors.
+    names = _distinct(["Intercept", *(_name(term) for term in terms if term)])
+    intercept = () in terms
+    names = names if intercept else names[1:]
+    starts = np.cumsum([0, *widths])
 
-    matrix = np.column_stack([term.data for term in common.values()]).astype(float, copy=False)
-    keep, triangle = independent_columns(matrix, intercept="Intercept" in common)
-    if len(keep) >= len(data):
+    matrix = _every_column(terms, data)
+    sample = spaced_rows(len(data))[1::2]
+    some_rows = data.take(sample)
+    for name, term, start, stop in zip(names, terms, starts, starts[1:], strict=False):
+        _refuse_gaps(name, matrix[:, start:stop])
+        check_rebuilt(name, multiply(term, some_rows), matrix[sample, start:stop])
+    for group in groups:
+        _refuse_gaps(group.name, group.values(data))
+
+    if fitted is not None and not fitted.all():
+        matrix, data = matrix[fitted], data[fitted]
+    redundancy = Redundancy.find(matrix, intercept)
+    keep = redundancy.keep if drop else np.arange(matrix.shape[1])
+    if drop and len(keep) >= len(data):
         raise TableError(f"{len(data):,} rows are too few for {matrix.shape[1]:,} coefficients.")
-    design = Design(common, {term.name: term for term in description.group_terms}, keep)
-    if len(keep) < matrix.shape[1]:
-        matrix = matrix[:, keep]
-    return design, matrix, triangle, description.response.term
+    if drop and not len(keep):
+        raise TableError("Every fixed term is zero in every row.")
+
+    built = {}
+    for name, term, start, width in zip(names, terms, starts, widths, strict=False):
+        positions = np.arange(*np.searchsorted(keep, [start, start + width]))
+        built[name] = Term(name, term, width, keep[positions] - start, positions)
+    design = Design(built, {term.name: term for term in groups}, redundancy)
+    if drop:
+        varying = [each for each in redundancy.dropped if np.ptp(matrix[:, each]) > 0]
+        del matrix
+        _refuse_lost_precision(design, data, varying)
+    return design
 
 
-def _without_constants(terms: list[Any], data: pd.DataFrame) -> list[Any]:
-    """Drop a term that is another times a constant, which formulae may be unable to code."""
-    varying = {name for name, values in data.items() if (values != values.iloc[0]).any()}
-    parts = [getattr(term, "components", []) for term in terms]
-    whole = [{part.name for part in each} for each in parts]
-    rest = [{part.name for part in each if part.var_names & varying} for each in parts]
-    return [term for term, a, b in zip(terms, whole, rest, strict=True) if a == b or b not in whole]
+def multiply(factors: Factors, frame: pd.DataFrame) -> Array:
+    """Return every product of one column from each factor, with the last factor varying fastest."""
+    if not factors:
+        return np.ones((len(frame), 1))
+    block = factors[0](frame)
+    for factor in factors[1:]:
+        columns = factor(frame)
+        width = block.shape[1] * columns.shape[1]
+        block = (block[:, :, None] * columns[:, None, :]).reshape(len(frame), width)
+    return block
 
 
-def independent_columns(matrix: Array, intercept: bool = True) -> tuple[Array, Array]:
-    """Find the columns that earlier ones do not explain, and their triangular factor R.
+def spaced_rows(rows: int) -> Array:
+    """Pick a few rows from all over a table."""
+    return np.arange(0, rows, max(1, rows // CHECKED_ROWS))
 
-    With an intercept, which must come first, the others are centred beforehand, so that a far-off
-    origin neither costs precision nor makes a column look constant.
+
+def check_rebuilt(name: str, rebuilt: Array | None, fitted: Array) -> None:
+    """Refuse a term whose columns, built again for some of the fitted rows, come out otherwise."""
+    if rebuilt is not None and rebuilt.shape == fitted.shape:
+        if (rebuilt == fitted).all():
+            return
+        if np.allclose(rebuilt, fitted, rtol=0, atol=1e-9 * np.abs(fitted).max()):
+            return
+    raise ValueError(
+        f"The term {name!r} cannot be rebuilt for other rows as it was fitted, so predictions "
+        "would be wrong. If it depends on the other rows, use center() or scale(), or make the "
+        "column beforehand. If it is an interaction, write it with *, as in a * b."
+    )
+
+
+def _refuse_gaps(name: str, block: Array) -> None:
+    if not np.isfinite(block).all():
+        count = (~np.isfinite(block)).any(axis=1).sum()
+        raise TableError(f"The term {name!r} is missing or infinite in {count:,} rows.")
+
+
+def _refuse_lost_precision(design: Design, data: pd.DataFrame, dropped: list[int]) -> None:
+    """Refuse to drop a column, such as a year's fourth power, that only looks redundant.
+
+    It is found by moving each far-off variable near to zero, which cures no true redundancy.
     """
-    rows, width = matrix.shape
-    means = matrix.mean(axis=0) if intercept else np.zeros(width)
-    factors = stack_blocks(lambda part: np.linalg.qr(matrix[part] - means, "r"), rows, width)
-    compact = np.linalg.qr(factors, "r") / np.sqrt(rows)
-    if intercept:
-        compact = np.vstack([means, compact])
-    spread = np.linalg.norm(compact[int(intercept) :], axis=0)
-    basis, keep = np.zeros((len(compact), 0)), []
-    for position, values in enumerate(compact.T):
-        rest = values - basis @ (basis.T @ values)
-        rest -= basis @ (basis.T @ rest)
-        size = np.linalg.norm(rest)
-        if size > REDUNDANT * spread[position] + 1e-10 * abs(means[position]):
-            basis = np.column_stack([basis, rest / size])
-            keep.append(position)
-    return np.array(keep), np.triu(basis.T @ compact[:, keep])
+    if not dropped:
+        return
+    numbers = set(design.fixed_variables) - design.discrete
+    far_off = {name for name in numbers if data[name].dtype == float and _is_far_off(data[name])}
+    terms = list(design.terms.values())
+    owners = [term for term in terms for _ in range(term.width)]
+    suspects = [each for each in dropped if _computes_with(owners[each].factors, far_off)]
+    if not suspects:
+        return
 
-
-def invert(triangle: Array) -> Array:
-    """Return R⁻¹, which turns coefficients on Z into coefficients on X."""
-    return solve_triangular(triangle, np.eye(len(triangle)))
-
-
-def orthogonalise(matrix: Array) -> Array:
-    """Return Z: orthogonal columns that span an intercept (first) and those of ``matrix``."""
-    matrix = np.column_stack([np.ones(len(matrix)), matrix])
-    keep, triangle = independent_columns(matrix)
-    return matrix[:, keep] @ invert(triangle)
-
-
-def check_size(rows: int, columns: int) -> None:
-    """Refuse a matrix that would not fit in a laptop's memory, before it is built."""
-    if columns > MAX_COLUMNS or rows * columns > MAX_CELLS:
+    moved = data.copy(deep=False)
+    for name in far_off:
+        moved[name] = data[name] - data[name].min() + np.ptp(data[name])
+    matrix = _every_column([term.factors for term in terms], moved)
+    matrix[~np.isfinite(matrix)] = 0
+    keep, _ = independent_columns(matrix, intercept="Intercept" in design.terms)
+    regained = np.intersect1d(keep, suspects)
+    if len(keep) > len(design.redundancy.keep) and len(regained):
         raise TableError(
-            f"This model needs about {rows:,} rows × {columns:,} columns. The limit is "
-            f"{MAX_COLUMNS:,} columns and {MAX_CELLS:,} cells: use fewer terms or sample the rows."
+            f"Rounding error hides whether the term {owners[regained[0]].name!r} adds anything to "
+            "the others, because its values lie far from zero. Use center() or poly(), as in "
+            "poly(year, 4), or subtract a round number from the column."
         )
 
 
-def _count_columns(description: Any, data: pd.DataFrame) -> int:
-    """Bound a design's width from the formula and the number of levels alone."""
+def _is_far_off(values: pd.Series) -> bool:
+    return bool(0 < FAR_OFF * np.ptp(values) < abs(values.min()))
 
-    def levels(part: Any) -> int:
-        return prod(data[name].nunique() for name in part.var_names if name in data)
 
-    def width(part: Any) -> int:
-        call = getattr(part, "call", None)
-        if call is None:
-            return levels(part) if data[part.name].dtype == "category" else 1
-        if call.callee in ("bs", "poly"):
-            sizes = (getattr(each, "value", 1) for each in (*call.args, *call.kwargs.values()))
-            return max(size for size in sizes if isinstance(size, int))
-        return levels(part) if call.callee in ("C", "S", "T") else 1
+def _computes_with(factors: Factors, names: set[Any]) -> bool:
+    """Say whether a term is a product of these columns or a function of one."""
+    users = [factor for factor in factors if names.intersection(factor.variables)]
+    return len(users) > 1 or any(not isinstance(each.source, Column) for each in users)
 
-    def term_width(term: Any) -> int:
-        return prod(width(part) for part in getattr(term, "components", []))
 
-    grouped = (term_width(term.expr) * levels(term.factor) for term in description.group_terms)
-    return sum(map(term_width, description.common_terms)) + sum(grouped)
+def _every_column(terms: Sequence[Factors], frame: pd.DataFrame) -> Array:
+    starts = np.cumsum([0, *(_width(term) for term in terms)])
+    matrix = np.empty((len(frame), starts[-1]), order="F")
+    for term, start, stop in zip(terms, starts, starts[1:], strict=False):
+        matrix[:, start:stop] = multiply(term, frame)
+    return matrix
+
+
+def _width(factors: Factors) -> int:
+    return prod(len(factor.labels) for factor in factors)
+
+
+def _name(factors: Factors) -> str:
+    return ":".join(factor.name for factor in factors)
+
+
+def _labels(factors: Factors) -> list[str]:
+    return [":".join(labels) for labels in product(*(factor.labels for factor in factors))]
+
+
+def _variables(factors: Iterable[Factor]) -> tuple[Any, ...]:
+    return tuple(dict.fromkeys(name for factor in factors for name in factor.variables))
+
+
+def _distinct(names: Iterable[str]) -> list[str]:
+    """Put a name that is already taken between backticks."""
+    taken: dict[str, None] = {}
+    for name in names:
+        while name in taken:
+            name = f"`{name}`"
+        taken[name] = None
+    return list(taken)

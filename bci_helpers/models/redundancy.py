@@ -1,0 +1,146 @@
+"""Which columns of a matrix the earlier ones explain, up to rounding error."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from scipy.linalg import solve_triangular
+
+from bci_helpers.core.blocks import Array, stack_blocks
+
+DOUBLE_ROUNDING = 2e-13  # a thousand times the error of one operation, since errors add up
+SINGLE_ROUNDING = 1e-7  # the error of storing a number as a float32, as Stata does
+CLEARLY_NEW = 1e-4  # the share of a column, left unexplained, that no rounding accounts for
+
+
+def independent_columns(matrix: Array, intercept: bool = True) -> tuple[Array, Array]:
+    """Find the columns that earlier ones do not explain, and their triangular factor R.
+
+    With an intercept, which must come first, the others are centred beforehand, so that a far-off
+    origin costs no precision.
+
+    Returns
+    -------
+    keep, triangle
+        The positions of those columns X, and the R of X = ZR, where the columns of Z are
+        orthogonal with mean square 1.
+    """
+    compact = _compress(matrix, intercept)
+    keep, basis = _independent(matrix, compact)
+    return keep, compact if basis is None else np.triu(basis.T @ compact[:, keep])
+
+
+def invert(triangle: Array) -> Array:
+    """Return R⁻¹, which turns coefficients on Z into coefficients on X."""
+    return solve_triangular(triangle, np.eye(len(triangle)))
+
+
+def orthogonalise(matrix: Array) -> Array:
+    """Return Z: orthogonal columns that span an intercept (first) and those of ``matrix``."""
+    matrix = np.column_stack([np.ones(len(matrix)), matrix])
+    keep, triangle = independent_columns(matrix)
+    return matrix[:, keep] @ invert(triangle)
+
+
+def find_copies(columns: list[Array]) -> set[int]:
+    """Find the columns that repeat an earlier one, apart from units, origin and rounding."""
+    if len(columns) < 2:
+        return set()
+    # The correlations in a few rows rule out nearly every pair, at little cost.
+    step = max(1, len(columns[0]) // 200)
+    with np.errstate(all="ignore"):
+        correlations = np.corrcoef([values[::step] for values in columns])
+    copies = set()
+    for later, earlier in np.argwhere(np.tril(np.abs(correlations) > 1 - CLEARLY_NEW, k=-1)):
+        trio = np.column_stack([np.ones(len(columns[0])), columns[earlier], columns[later]])
+        if 2 not in independent_columns(trio)[0]:
+            copies.add(int(later))
+    return copies
+
+
+@dataclass(frozen=True, eq=False)
+class Redundancy:
+    """How the redundant columns followed from the others, in the fitted rows."""
+
+    keep: Array
+    dropped: Array
+    recipes: Array  # all columns × dropped ones: combinations that were zero in every fitted row
+    slack: Array  # how far from zero rounding may take each
+
+    @classmethod
+    def find(cls, matrix: Array, intercept: bool) -> "Redundancy":
+        """Sort the columns of a fitted matrix into independent and redundant ones."""
+        compact = _compress(matrix, intercept) if matrix.size else np.empty((0, 0))
+        keep, basis = _independent(matrix, compact)
+        if basis is None:
+            return cls(keep, np.empty(0, int), np.empty((len(keep), 0)), np.empty(0))
+        dropped = np.setdiff1d(np.arange(matrix.shape[1]), keep)
+        recipes = -np.eye(matrix.shape[1])[:, dropped]
+        projected = basis.T @ compact
+        recipes[keep] = solve_triangular(projected[:, keep], projected[:, dropped])
+        rounding = DOUBLE_ROUNDING * np.linalg.norm(compact, axis=0) @ np.abs(recipes)
+        return cls(keep, dropped, recipes, 100 * np.abs(matrix @ recipes).max(axis=0) + rounding)
+
+    def broken_in(self, matrix: Array) -> Array:
+        """Mark the rows in which a redundant column does not follow from the others."""
+        rounding = DOUBLE_ROUNDING * np.abs(matrix) @ np.abs(self.recipes)
+        return (np.abs(matrix @ self.recipes) > self.slack + rounding).any(axis=1)
+
+
+def _compress(matrix: Array, intercept: bool) -> Array:
+    """Return a small triangle whose columns have the same mean products as the matrix's."""
+    rows, width = matrix.shape
+    shift = matrix.mean(axis=0) if intercept else np.zeros(width)
+    shift[0] = 0  # the intercept itself stays, and takes back the means below
+    blocks = stack_blocks(lambda part: np.linalg.qr(matrix[part] - shift, "r"), rows, width)
+    compact = np.linalg.qr(blocks, "r") / np.sqrt(rows)
+    compact[np.diag(compact) < 0] *= -1
+    compact[0] += shift
+    return compact
+
+
+def _independent(matrix: Array, compact: Array) -> tuple[Array, Array | None]:
+    """Return the independent columns, and a basis for them unless that is plainly all of them."""
+    height, width = compact.shape
+    sizes = np.linalg.norm(compact, axis=0)
+    if height == width and (np.diag(compact) > CLEARLY_NEW * sizes).all():
+        return np.arange(width), None
+
+    @cache
+    def is_single(position: int) -> bool:
+        """Say whether a column was rounded to float32. Small whole numbers lose nothing by it."""
+        values = matrix[:, position]
+        with np.errstate(over="ignore"):
+            fits = (values == values.astype(np.float32)).all()
+        return bool(fits and ((values != values.round()) | (np.abs(values) > 2**24)).any())
+
+    def is_rounding(left_over: float, position: int, keep: list[int], coefficients: Array) -> bool:
+        """Say whether rounding this column, and those that explain it, could leave so much."""
+        columns = [*keep, position]
+        parts = np.abs(np.append(coefficients, 1)) * sizes[columns]
+        if left_over <= DOUBLE_ROUNDING * parts.sum():
+            return True
+        if left_over > SINGLE_ROUNDING * parts.sum():
+            return False
+        single = np.array([is_single(each) for each in columns])
+        # The square of a far-off number is explained by large parts that cancel. A copy is not.
+        could_be_a_copy = single[-1] or parts[:-1].sum() < 2 * parts[-1]
+        return bool(could_be_a_copy and left_over <= SINGLE_ROUNDING * parts[single].sum())
+
+    basis, triangle = np.zeros((height, width), order="F"), np.zeros((width, width))
+    keep: list[int] = []
+    for position, values in enumerate(compact.T):
+        rank = len(keep)
+        earlier = basis[:, :rank]
+        explained = earlier.T @ values
+        rest = values - earlier @ explained
+        rest -= earlier @ (earlier.T @ rest)  # a second pass removes the first one's error
+        left_over = float(np.linalg.norm(rest))
+        if left_over <= CLEARLY_NEW * sizes[position]:
+            coefficients = solve_triangular(triangle[:rank, :rank], explained, check_finite=False)
+            if is_rounding(left_over, position, keep, coefficients):
+                continue
+        basis[:, rank] = rest / left_over
+        triangle[: rank + 1, rank] = np.append(explained, left_over)
+        keep.append(position)
+    return np.array(keep, int), basis[:, : len(keep)]
