@@ -139,9 +139,7 @@ class Coder:
         if node.kind == "name":
             return Column(node.text)
         if node.kind == "constant":
-            return Apply(
-                partial(np.str_ if isinstance(node.value, str) else np.float64, node.value)
-            )
+            return Apply(partial(_constant, node.value))
         if node.kind == "call":
             return self._call(node)
         if node.text in COMPARISONS:
@@ -183,8 +181,9 @@ class Coder:
             needed = getattr(function, "nin", 3)  # NumPy would overwrite a further argument
             if len(node.parts) != needed:
                 raise ValueError(f"{name} takes {needed} argument{'s' * (needed > 1)}")
-            read = self._source if name == "where" else self._numbers
-            return Apply(function, tuple(read(part) for part in node.parts))
+            read = self._source if name == "where" else self._numbers  # where may choose labels
+            first, *others = node.parts
+            return Apply(function, (self._numbers(first), *map(read, others)))
         if node.text == "offset":
             raise ValueError("use exposure= in place of offset()")
         if node.text in ("I", *_CODINGS):
@@ -251,6 +250,11 @@ class Coder:
 
 def _without_keywords(arguments: tuple[Node, ...]) -> list[Node]:
     return [each.parts[0] if each.kind == "keyword" else each for each in arguments]
+
+
+def _constant(value: Any) -> Any:
+    """Make a number a NumPy float, whose arithmetic overflows to infinity instead of raising."""
+    return value if value is None or isinstance(value, str) else np.float64(value)
 
 
 def _compare(compare: Callable[..., Any], left: Any, right: Any) -> Array:

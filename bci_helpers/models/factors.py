@@ -152,13 +152,15 @@ class Spline:
     def learn(
         cls,
         x: Array,
-        df: int,
+        df: int | None = None,
         degree: int = 3,
         intercept: bool = False,
         lower_bound: float | None = None,
         upper_bound: float | None = None,
     ) -> "Spline":
         """Put knots at the quantiles of ``x``, so as to make ``df`` columns."""
+        if not isinstance(df, int | np.integer):
+            raise ValueError("it needs a whole number of columns, as in bs(x, df=4)")
         if degree < 0 or df < max(degree + intercept, 1):
             raise ValueError(f"df={df} is too small for degree={degree}")
         check_size(len(x), df)
