@@ -56,7 +56,7 @@ def from_bambi(model: Any, idata: Any, *, treated: Any = None) -> LinearFit:
 
     problem, posterior = bambi_problem(model), idata["posterior"]
     theta, used = _coefficients(model, posterior, parent)
-    width, own = len(problem.design.labels), {}
+    own: dict[str, Any] = {}
     if family == "ordinal":
         used.append(model.parameters["threshold"].alias or "threshold")
         theta = np.hstack([theta, _draws(posterior[used[-1]])])
@@ -79,7 +79,7 @@ def from_bambi(model: Any, idata: Any, *, treated: Any = None) -> LinearFit:
         fingerprint=zlib.crc32(problem.y.tobytes()),
         entropy=zlib.crc32(problem.y.tobytes()),
         theta=theta,
-        to_raw=np.eye(width),
+        to_raw=np.eye(len(problem.design.labels)),
         auxiliary=auxiliary,
         **own,
     )

@@ -98,7 +98,9 @@ class BartFit(Fit):
             return "bernoulli family"
         if self.pilot is not None:
             return "normal working model of a positive rate"
-        return "normal working model of the level" if self.family == "ordinal" else "gaussian family"
+        return (
+            "normal working model of the level" if self.family == "ordinal" else "gaussian family"
+        )
 
     @property
     def n_draws(self) -> int:
@@ -257,7 +259,9 @@ def _check(problem: Problem, family: str, propensity: Fit | None) -> None:
     if problem.design.groups:
         raise ValueError('engine="bart" takes no group-level terms: list the column plainly.')
     if len(problem.data) > MAX_ROWS:
-        raise TableError(f"BART's limit is {MAX_ROWS:,} rows, and the table has {len(problem.y):,}.")
+        raise TableError(
+            f"BART's limit is {MAX_ROWS:,} rows, and the table has {len(problem.y):,}."
+        )
     if propensity is not None:
         choose(propensity.problem.response, problem.predictors, "treatment in the outcome model:")
         tables.check_roles(propensity.problem.predictors, outcome=problem.response)

@@ -196,7 +196,8 @@ class Fit(ABC):
             f"Fit of {self.formula}\n{self.description}, {problem.observed.sum():,} rows"
             + f" (and {gaps:,} with no response)" * bool(gaps)
             + f", {self.n_draws:,} draws, engine {self.engine!r}"
-            + f"\nWeighted by {problem.weights_name}: a quasi-posterior" * bool(problem.weights_name)
+            + f"\nWeighted by {problem.weights_name}: a quasi-posterior"
+            * bool(problem.weights_name)
         )
 
 

@@ -16,7 +16,7 @@ SETTLED = 0.02  # a change in log dispersion too small to need another round
 GRID = 100
 MAX_MOVE, MAX_RATIO = 3, 4  # in SDs of θ and multiples of precision: how far to extrapolate
 
-# Log densities of a dispersion, up to a constant, by PyMC's names for the distribution and its arguments.
+# Log densities of a dispersion, up to a constant, by PyMC's names for them and their arguments.
 DENSITIES: dict[tuple[str, ...], Callable[..., Array]] = {
     ("Exponential", "lam"): lambda s, lam: -lam * s,
     ("Exponential", "scale"): lambda s, scale: -s / scale,

@@ -105,7 +105,9 @@ def read_rows(problem: Problem) -> tuple[Rows, Array]:
     if np.ptp(weights):
         factor = np.linalg.cholesky((matrix.T * weights) @ matrix / weights.sum()).T
         matrix, triangle = matrix @ invert(factor), factor @ triangle
-    rows = Rows(matrix, problem.y[fitted], problem.exposure[fitted], weights, np.flatnonzero(fitted))
+    rows = Rows(
+        matrix, problem.y[fitted], problem.exposure[fitted], weights, np.flatnonzero(fitted)
+    )
     return rows, triangle
 
 
@@ -129,10 +131,13 @@ def specify(
     slope_sd = WIDE * unit if linear else LINK_SLOPE
     spread = np.eye(len(to_raw)) if linear else typical_spread(problem, rows.index, to_raw)
     constant = rows.weights @ rows.matrix / rows.weights.sum()
-    builder = PriorBuilder(design, priors, triangle, to_raw, spread, constant, WIDE * unit, slope_sd)
+    builder = PriorBuilder(
+        design, priors, triangle, to_raw, spread, constant, WIDE * unit, slope_sd
+    )
     family.check_model(design, builder)
 
-    added, examples = rows[:0], []
+    added = rows[:0]
+    examples: list[Array] = []
     if builder.is_default[builder.has_intercept :].all():
         added, examples = _half_events(problem, family, rows)
         if builder.has_intercept:
@@ -228,7 +233,9 @@ def _split(
         )
     own, theirs = codes[rows.index], np.array([np.bincount(codes[x]).argmax() for x in categories])
     return [
-        Part(rows[own == code].joined(added[theirs == code]), f"{family.dispersion}[{label}]", prior)
+        Part(
+            rows[own == code].joined(added[theirs == code]), f"{family.dispersion}[{label}]", prior
+        )
         for code, label in enumerate(labels)
         if code in own
     ]

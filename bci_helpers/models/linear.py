@@ -1,7 +1,7 @@
 """Regressions whose mean needs more than one linear predictor and a link."""
 
-from dataclasses import dataclass, field, fields, replace
-from typing import Any, Self
+from dataclasses import dataclass, fields, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,7 +11,7 @@ from bci_helpers.core.blocks import Array, Block
 from bci_helpers.errors import choose
 from bci_helpers.models.base import Fit, LinearFit
 from bci_helpers.models.design import Design
-from bci_helpers.models.families import FAMILIES, INVERSE_LINKS, expit, log_odds
+from bci_helpers.models.families import FAMILIES, INVERSE_LINKS, expit
 from bci_helpers.models.families.levels import cuts_from, log_softmax
 from bci_helpers.models.sampling import Sample
 
@@ -53,7 +53,8 @@ class OrdinalFit(LinearFit):
         width = self.to_raw.shape[1]
         theta = self.theta[:, [*range(width), width + position - 1]]
         same = {each.name: getattr(self, each.name) for each in fields(self)}
-        return ThresholdFit(**same | {"problem": yes_no, "family": "bernoulli", "theta": theta})
+        same.update(problem=yes_no, family="bernoulli", theta=theta)
+        return ThresholdFit(**same)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -9,6 +9,7 @@ import numpy as np
 
 from bci_helpers.core.blocks import Array, sum_blocks
 from bci_helpers.models.design import Design
+from bci_helpers.models.families.links import LINKS
 from bci_helpers.models.priors import NormalPrior, Prior, PriorBuilder
 
 STEP = 1e-6  # for finite differences in θ, which has no units
@@ -88,7 +89,7 @@ class Family(ABC):
     def level(self, rows: Rows) -> float:
         """Return the linear predictor of a model with no predictors."""
         rate = rows.average(rows.y) / rows.average(rows.exposure)
-        return {"identity": float, "log": np.log, "logit": _logit}[self.link](rate)
+        return LINKS[self.link](rate)
 
     def start(self, rows: Rows, constant: Array, size: int) -> Array:
         """Return a θ from which to seek the mode. ``constant`` makes the linear predictor 1."""
@@ -147,7 +148,3 @@ class SimpleFamily(Family):
             return (part.weights * third * np.vecdot(spread, spread)) @ part.matrix / 2
 
         return rows.total(block, len(theta))
-
-
-def _logit(chance: float) -> float:
-    return np.log(chance / (1 - chance))
