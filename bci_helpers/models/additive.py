@@ -7,17 +7,22 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
+from scipy.linalg import cholesky, lapack
 
 from bci_helpers.core.blocks import Array
 from bci_helpers.models.design import check_size, independent_columns
 from bci_helpers.models.families import FAMILIES
-from bci_helpers.models.newton import minimise
 
 MAX_KNOTS = 6
 MAX_PRODUCTS = 10  # in each round of screening
 MAX_SPLINE_COLUMNS = 300
 SCREENING_CELLS = 400_000
 FREE = 1e-4  # the precision of a coefficient that is hardly shrunk
+FIRST_PRECISION = 25.0  # before any update, a standardised column moves the outcome by about 0.2
+UPDATES = 8  # of the penalties; more no longer change the predictions
+FENCE = 1.618  # in widths of the middle 90%: 7 SDs from the centre of a normal column
+MAX_STEP = 3.0  # in log odds or log means, for one step of Newton's method
+CUMULANTS = {family.link: family.cumulant for family in FAMILIES.values()}
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +89,13 @@ class AdditiveBasis:
         return np.array([(0, 0), *lines, *curves, *((3, k) for k in range(len(self.products)))])
 
 
+def fenced(values: Array) -> Array:
+    """Pull in values that lie far outside the middle 90% of their column, such as a code of 999."""
+    low, high = np.quantile(values, [0.05, 0.95], axis=0)
+    reach = np.where(high > low, FENCE * (high - low), np.inf)
+    return np.clip(values, low - reach, high + reach)
+
+
 def _tamed(standardised: Array) -> Array:
     return np.clip(standardised, -3, 3)
 
@@ -98,44 +110,72 @@ def _cubic_terms(values: Array, knots: Array) -> Array:
 def fit_additive(
     matrix: Array, groups: Array, y: Array, binary: bool, weights: Array | None = None
 ) -> tuple[Array, Array, float]:
+    """Fit `fit_penalised` to a 0/1 or a standardised continuous ``y``, starting from zero."""
+    weights = np.ones(len(y)) if weights is None else weights
+    scale = "logit" if binary else "identity"
+    return fit_penalised(matrix, groups, y, scale, weights, np.zeros(len(y)))
+
+
+def fit_penalised(
+    matrix: Array, groups: Array, y: Array, scale: str, weights: Array, offset: Array
+) -> tuple[Array, Array, float]:
     """Fit a ridge regression whose penalties maximise the marginal likelihood (MacKay's updates).
 
     Columns with the same kind and source share a prior variance, which is itself drawn towards
-    the average for its kind. Kind 0 is left free. A continuous ``y`` should be standardised.
+    the average for its kind. Kind 0 is left free. On the logit and log scales each update follows
+    one step of iteratively reweighted least squares.
 
     Returns
     -------
     coefficients, precision, variance
-        The posterior mode, each coefficient's prior precision, and the residual variance.
+        The posterior mode, each coefficient's prior precision, and the residual variance
+        (the dispersion on the log scale, and 1 on the logit scale).
     """
-    weights = np.ones(len(y)) if weights is None else weights
     kinds = groups[:, 0]
-    _, group = np.unique(groups, axis=0, return_inverse=True)
-    precision = np.where(kinds == 0, FREE, 1.0)
-    target, variance = (weights * y) @ matrix, 1.0
-    coefficients = np.zeros(len(kinds))
-    gram = None if binary else (matrix.T * weights) @ matrix
-    for _ in range(12):
-        if gram is None:
-            cumulant, penalty = FAMILIES["bernoulli"].cumulant, np.diag(precision)
-            (coefficients,), (hessian,) = minimise(
-                matrix, cumulant, weights[None], target, penalty, coefficients, iterations=1
-            )
-            covariance = np.linalg.inv(hessian)
-        else:
-            covariance = np.linalg.inv(gram / variance + np.diag(precision))
-            coefficients = covariance @ target / variance
-        determined = np.maximum(1 - precision * np.diag(covariance), 1e-9)
-        if gram is not None:
-            misfit = float(weights @ (y - matrix @ coefficients) ** 2)
-            variance = max(misfit / max(len(y) - determined.sum(), 1), 1e-10)
-        size, count = (
-            np.bincount(group, values)[group] for values in (coefficients**2, determined)
-        )
+    group = np.unique(kinds * (groups[:, 1].max() + 1) + groups[:, 1], return_inverse=True)[1]
+    precision = np.where(kinds == 0, FREE, FIRST_PRECISION)
+    coefficients, eta, variance = np.zeros(len(kinds)), offset, 1.0
+    _, mean, curvature = CUMULANTS[scale](eta)
+    for update in range(UPDATES):
+        if update == 0 or (scale != "identity" and update % 2 == 0):
+            gram = weighted_gram(matrix, weights * curvature)
+        root = inverse_root(gram / variance + np.diag(precision))
+        gradient = (weights * (y - mean)) @ matrix / variance - precision * coefficients
+        step = root.T @ (root @ gradient)
+        change = matrix @ step
+        length = step_length(change, weights, scale)
+        coefficients, eta = coefficients + length * step, eta + length * change
+        _, mean, curvature = CUMULANTS[scale](eta)
+
+        determined = np.maximum(1 - precision * np.vecdot(root.T, root.T), 1e-9)
+        if scale != "logit":
+            misfit = weights @ (y - mean) ** 2 / np.average(curvature, weights=weights)
+            variance = max(misfit / max(len(y) - determined.sum(), 1), 1e-8)
+        size = np.bincount(group, coefficients**2)[group]
+        count = np.bincount(group, determined)[group]
         typical = np.bincount(kinds, coefficients**2)[kinds] / np.bincount(kinds, determined)[kinds]
         spread = np.clip((size + typical / 2) / (count + 1 / 2), 1e-6 * variance, 25)
         precision = np.where(kinds == 0, FREE, 1 / spread)
     return coefficients, precision, variance
+
+
+def step_length(change: Array, weights: Array, scale: str) -> Array:
+    """Shorten a Newton step that would move some row too far for the quadratic to be trusted."""
+    if scale == "identity":
+        return np.ones(change.shape[:-1])
+    return MAX_STEP / np.maximum(np.abs(change * (weights > 0)).max(axis=-1), MAX_STEP)
+
+
+def weighted_gram(matrix: Array, weights: Array) -> Array:
+    """Return XᵀWX, in the symmetric form that halves the work."""
+    scaled = matrix * np.sqrt(weights)[:, None]
+    return scaled.T @ scaled
+
+
+def inverse_root(hessian: Array) -> Array:
+    """Return the lower triangle R for which RᵀR is the inverse of ``hessian``."""
+    steadied = hessian + np.diag(1e-11 * np.diag(hessian))  # so that rounding leaves it definite
+    return lapack.dtrtri(cholesky(steadied.T, lower=True, check_finite=False), lower=True)[0]
 
 
 def numeric_columns(frame: pd.DataFrame) -> Array:
