@@ -7,6 +7,7 @@ from bci_helpers import simulate
 from bci_helpers.analysis.estimate import estimate
 from bci_helpers.book.studies import simulation_study, stored_study
 from bci_helpers.data import DataUnavailableError, load
+from bci_helpers.diagnostics.balance import Balance
 from bci_helpers.effect import Effect, compare
 from bci_helpers.errors import (
     BalanceError,
@@ -15,12 +16,11 @@ from bci_helpers.errors import (
     OverlapError,
     TableError,
 )
-from bci_helpers.diagnostics.balance import Balance
 from bci_helpers.estimators.balancing import balance
-from bci_helpers.estimators.pooling import pool
-from bci_helpers.estimators.liao_zigler import liao_zigler
 from bci_helpers.estimators.bootstrap import balanced_bootstrap
 from bci_helpers.estimators.correction import one_step
+from bci_helpers.estimators.liao_zigler import liao_zigler
+from bci_helpers.estimators.pooling import pool
 from bci_helpers.estimators.standardisation import g_computation, unit_effects
 from bci_helpers.estimators.tilting import entropic_tilting
 from bci_helpers.estimators.weighting import iptw

@@ -16,11 +16,11 @@ from bci_helpers.estimators.correction import correct_posterior, correct_predict
 from bci_helpers.estimators.findings import Finding
 from bci_helpers.estimators.inputs import check_estimable, counterfactuals
 from bci_helpers.estimators.liao_zigler import average_over_designs
-from bci_helpers.learners.nuisance import dropout_weights
 from bci_helpers.estimators.refit import fixed_design
 from bci_helpers.estimators.standardisation import standardise
 from bci_helpers.estimators.tilting import tilt
 from bci_helpers.estimators.weighting import weigh
+from bci_helpers.learners.nuisance import dropout_weights
 from bci_helpers.learners.stack import FOLDS, Chances, Outcomes, learn_chances, learn_outcome
 from bci_helpers.models.problem import column_problem, curved
 

@@ -9,9 +9,9 @@ import pandas as pd
 from bci_helpers.book import published
 from bci_helpers.data import load
 from bci_helpers.errors import choose
+from bci_helpers.estimators.liao_zigler import liao_zigler
 from bci_helpers.estimators.standardisation import g_computation
 from bci_helpers.estimators.weighting import iptw
-from bci_helpers.estimators.liao_zigler import liao_zigler
 from bci_helpers.models.base import LinearFit
 from bci_helpers.models.fitting import fit
 from bci_helpers.models.glm import Prior

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from bci_helpers.core.seeds import entropy
 from bci_helpers.core.blocks import Array
 from bci_helpers.core.estimand import Estimand
 from bci_helpers.core.limits import check_draws
 from bci_helpers.core.score import Sums
+from bci_helpers.core.seeds import entropy
 from bci_helpers.core.study import Study
 from bci_helpers.diagnostics.balance import check_collapse, measure
 from bci_helpers.diagnostics.overlap import check_overlap

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from bci_helpers.core.seeds import entropy
 from bci_helpers.core.blocks import Array, Block
 from bci_helpers.core.estimand import Estimand
 from bci_helpers.core.score import drawn_sums, held_sums
+from bci_helpers.core.seeds import entropy
 from bci_helpers.core.stabilise import Evidence, stabilised_means
 from bci_helpers.core.study import Study
 from bci_helpers.diagnostics.balance import check_collapse, measure

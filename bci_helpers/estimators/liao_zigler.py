@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from bci_helpers.core.seeds import entropy
 from bci_helpers.core.blocks import Array, Block, sum_blocks
 from bci_helpers.core.estimand import Estimand
+from bci_helpers.core.seeds import entropy
 from bci_helpers.core.study import Study
 from bci_helpers.diagnostics.balance import check_collapse, measure
 from bci_helpers.diagnostics.overlap import check_overlap

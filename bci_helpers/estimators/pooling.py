@@ -8,8 +8,8 @@ from uuid import uuid4
 import numpy as np
 from scipy.special import softmax
 
-from bci_helpers.core.seeds import entropy
 from bci_helpers.core.blocks import Array
+from bci_helpers.core.seeds import entropy
 from bci_helpers.effect import Effect
 from bci_helpers.result import summarise
 

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bci_helpers.core import tables
-from bci_helpers.core.seeds import entropy
 from bci_helpers.core.blocks import Array, stack_blocks
 from bci_helpers.core.estimand import Estimand, take_contrast
 from bci_helpers.core.score import Rows
+from bci_helpers.core.seeds import entropy
 from bci_helpers.core.study import Study
 from bci_helpers.diagnostics.overlap import check_overlap, screen
 from bci_helpers.effect import Effect

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
-from bci_helpers.core.seeds import entropy
 from bci_helpers.core.blocks import Array, stack_blocks, sum_blocks
 from bci_helpers.core.estimand import Estimand
+from bci_helpers.core.seeds import entropy
 from bci_helpers.core.study import Study
 from bci_helpers.diagnostics.balance import check_collapse, measure
 from bci_helpers.diagnostics.overlap import check_overlap

@@ -1,28 +1,25 @@
 """Inverse probability of treatment weighting, with a maximum-likelihood propensity score."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from scipy import sparse
-from scipy.special import log_softmax, softmax
+from scipy.special import softmax
 
 from bci_helpers.core.blocks import Array
-from bci_helpers.core.estimand import Estimand, take_contrast
-from bci_helpers.core.intervals import ArmLimits, Wald
+from bci_helpers.core.estimand import Estimand
 from bci_helpers.core.stabilise import Evidence
 from bci_helpers.core.study import Study
 from bci_helpers.diagnostics.balance import check_collapse, measure
 from bci_helpers.diagnostics.overlap import check_overlap
 from bci_helpers.errors import choose
 from bci_helpers.estimators.findings import Effects, Finding, to_effects
+from bci_helpers.estimators.frequentist import Estimates
 from bci_helpers.estimators.inputs import read_request, require_fit
 from bci_helpers.estimators.refit import fixed_design, require_regression
 from bci_helpers.models.base import Fit
 from bci_helpers.models.design import orthogonalise
 from bci_helpers.models.logistic import Logistic
-from bci_helpers.estimators.frequentist import Estimates
 
 STANDARD_ERRORS = ("m_estimation", "sandwich", "least_squares")
 

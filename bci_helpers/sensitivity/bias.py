@@ -8,8 +8,8 @@ import pandas as pd
 
 from bci_helpers.core.blocks import Array
 from bci_helpers.core.seeds import entropy
-from bci_helpers.result import Result, summarise
 from bci_helpers.models.sampling import draw_prior
+from bci_helpers.result import Result, summarise
 
 COMMON_RISK = 0.15  # above which an odds ratio is far from the risk ratio
 

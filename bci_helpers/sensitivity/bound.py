@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bci_helpers.result import Result
-from bci_helpers.errors import choose
 from bci_helpers.core.estimand import ESTIMANDS, Estimand
+from bci_helpers.errors import choose
+from bci_helpers.result import Result
 from bci_helpers.sensitivity.bias import refuse_adjusted
 from bci_helpers.sensitivity.moments import Moments, cross_fit, moments
 
