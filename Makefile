@@ -23,6 +23,7 @@ lint: $(ENVIRONMENT)
 	$(PYTHON) -m ruff check
 	$(PYTHON) -m ruff format --check
 	$(PYTHON) -m mypy
+	$(PYTHON) -c "from importlinter.cli import lint_imports_command as run; run()" --no-cache
 
 release: $(ENVIRONMENT)
 	$(PYTHON) -m tools.course release

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from bci_helpers.core.intervals import Wald
+from bci_helpers.models.sampling import keep_random_state
 from bci_helpers.report import report
 from bci_helpers.result import Result, summarise
 
@@ -88,7 +89,8 @@ class Effect(Result):
 
     def to_arviz(self) -> "DataTree":
         """Return the draws as an ArviZ data tree, which ``.to_netcdf(path)`` saves."""
-        from arviz_base import from_dict
+        with keep_random_state():
+            from arviz_base import from_dict
 
         tree = from_dict({"posterior": {"effect": self.posterior()[None].copy()}})
         names = "estimand contrast averages_over subset method kind treatment outcome exposure rows"

@@ -39,8 +39,10 @@ def report(effect: Result) -> str:
         show, scale = ("{:z,.3f}".format, " on the log scale") if effect.null else (number, "")
         lines["Bias"] = (
             f"An assumed bias with mean {show(bias.mean())} and SD {show(bias.std())}{scale} has "
-            "been subtracted. It is assumed to be all the confounding that is left."
+            "been subtracted."
         )
+        assumes = lines.get("Assumes", "")
+        lines["Assumes"] = assumes.replace("removes all confounding", "leaves just this bias")
     if effect.source is not None and effect.balance is not None:
         checks = _checks(effect.balance, effect.source.study.randomised)
         checks["Caution"] = f"{lines.get('Caution', '')} {checks.get('Caution', '')}".strip()

@@ -7,7 +7,7 @@ import matplotlib.pyplot as plt
 from timing import duration, study, timed, write
 
 import bci_helpers as bci
-from bci_helpers.estimators.estimands import METHODS
+from bci_helpers.estimators.methods import METHODS
 
 SIZES = (700, 6), (30_000, 12)
 

@@ -16,7 +16,7 @@ from pathlib import Path
 import joblib
 import pandas as pd
 from peers import double_ml, zepid_estimate
-from store import store
+from store import front_door, store
 
 import bci_helpers as bci
 from bci_helpers.book.studies import Estimator
@@ -76,12 +76,6 @@ def parametric(
         fit = partial(bci.fit, data=study.data, draws=DRAWS, seed=seed)
         latest_fits[key] = fit(formulas[0], exposure=study.exposure), fit(formulas[1])
     return ON_TWO_FITS[name](study, *latest_fits[key])
-
-
-def front_door(study: Simulated, seed: int, **options: object) -> bci.Effect:
-    """Call `estimate` as a reader would, naming every covariate."""
-    names = {key: getattr(study, key) for key in ("treatment", "outcome", "covariates", "exposure")}
-    return bci.estimate(study.data, seed=seed, **names, **options)
 
 
 def estimators(design: str, only: str | None) -> dict[str, Estimator]:

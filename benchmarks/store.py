@@ -1,14 +1,23 @@
-"""Store a benchmark's table in the package, where ``stored_study`` reads it."""
+"""What the coverage studies share: a call of `estimate`, and storage for `stored_study`."""
 
 import shlex
 import sys
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
+import bci_helpers as bci
 from bci_helpers.book import studies
+from bci_helpers.simulate import Simulated
 
 ROOT = Path(__file__).resolve().parents[1]
+
+
+def front_door(study: Simulated, seed: int, **options: Any) -> Any:
+    """Call `estimate` as a reader would, naming every covariate."""
+    names = {key: getattr(study, key) for key in ("treatment", "outcome", "covariates", "exposure")}
+    return bci.estimate(study.data, seed=seed, **names, **options)
 
 
 def store(name: str, table: pd.DataFrame) -> Path:

@@ -4,6 +4,7 @@ import dataclasses
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import arviz as az
 import matplotlib.pyplot as plt
@@ -58,7 +59,8 @@ def test_a_saved_result_opens_in_arviz(effect, tmp_path):
 def test_iptw_makes_no_probability_statement():
     effect = analyse("iptw", contrast="ratio")
     assert not effect.is_posterior and "confidence interval" in repr(effect)
-    assert np.prod(effect.interval()) == pytest.approx(effect.mean**2)
+    wald = effect.mean * np.exp(np.array([-1.96, 1.96]) * effect.sd / effect.mean)
+    assert effect.interval() == pytest.approx(wald, abs=effect.sd / 10)  # in a large sample
     for call in (lambda: effect.prob_below(1), effect.to_arviz):
         with pytest.raises(ValueError, match="frequentist"):
             call()
@@ -116,3 +118,25 @@ def test_the_default_recovers_the_nets_true_effect():
     lower, upper = default.interval()
     assert lower < bci.simulate.mosquito_nets_truth(nets).ate < upper
     assert upper - lower < np.ptp(pooled.interval()) / 2
+
+
+def test_an_effect_saved_by_the_first_release_opens_and_has_todays_form(effect, tmp_path):
+    effect.to_arviz().to_netcdf(tmp_path / "effect.nc")
+    old, new = (
+        az.from_netcdf(path)["posterior"]
+        for path in (Path(__file__).parent / "stored/effect-0.1.0.nc", tmp_path / "effect.nc")
+    )
+    assert old["effect"].shape == (1, 100) and old["effect"].dims == new["effect"].dims
+    assert set(old.attrs) <= set(new.attrs)
+    assert f"{float(old['effect'].mean()):.2f}" in old.attrs["report"]
+
+
+def test_ratios_are_drawn_on_a_log_axis(effect):
+    ratio = analyse("iptw", contrast="ratio")
+    drawn = analyse("g_computation", contrast="ratio")
+    for ax in (ratio.plot(), drawn.plot(), bci.plot.forest({"a": ratio, "b": drawn})):
+        ax.figure.draw_without_rendering()
+        low, high = ax.get_xlim()
+        assert ax.get_xscale() == "log" and sum(low < at < high for at in ax.get_xticks()) >= 2
+    assert effect.plot().get_xscale() == "linear"
+    plt.close("all")

@@ -4,9 +4,10 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+import statsmodels.formula.api as smf
 
 import bci_helpers as bci
-from bci_helpers.estimators.estimands import METHODS
+from bci_helpers.estimators.methods import METHODS
 
 ROLES = {"treatment": "t", "outcome": "y", "covariates": ["x"]}
 TRUTH = {"ate": 3, "att": 3.5, "atc": 2.5, "ato": 3}
@@ -29,7 +30,7 @@ def assert_near(effect, truth):
 
 
 @pytest.mark.parametrize(
-    ("method", "estimand"), [(name, each) for name in METHODS for each in METHODS[name][0]]
+    ("method", "estimand"), [(name, each) for name in METHODS for each in METHODS[name].estimands]
 )
 def test_each_estimand_is_its_closed_form(method, estimand):
     effect = run(table(), method, estimand=estimand)
@@ -38,10 +39,12 @@ def test_each_estimand_is_its_closed_form(method, estimand):
 
 
 @every_method
-def test_eight_rows_give_an_answer_and_a_caution(method):
+def test_eight_rows_give_an_interval_no_shorter_than_least_squares(method):
     effect = run(table(1), method)
     assert_near(effect, 3)
-    assert "only 4 rows in an arm" in " ".join(repr(effect).split())
+    assert np.ptp(effect.interval()) > np.ptp(
+        smf.ols("y ~ t + x", table(1)).fit().conf_int().loc["t"]
+    )
 
 
 def test_one_treated_row_cannot_be_weighted():
@@ -134,7 +137,7 @@ def test_other_labels_need_treated(method, labels):
     data = table().assign(t=lambda d: np.array(labels)[d["t"]])
     with pytest.raises(bci.TableError, match="treated="):
         run(data, method)
-    estimand = "att" if "att" in METHODS[method][0] else "ate"
+    estimand = "att" if "att" in METHODS[method].estimands else "ate"
     truths = (-2.5, 3.5) if estimand == "att" else (-3, 3)
     for label, truth in zip(labels, truths, strict=True):
         assert_near(run(data, method, treated=label, estimand=estimand), truth)
@@ -220,7 +223,7 @@ def test_no_ate_without_overlap_but_trimming_on_request(method):
 @every_method
 def test_separated_arms_support_nothing(method):
     data = one_sided().assign(t=lambda d: d["x"].abs() < 1)  # no straight line separates them
-    for estimand in METHODS[method][0]:
+    for estimand in METHODS[method].estimands:
         with pytest.raises(bci.OverlapError, match="lack support"):
             run(data, method, estimand=estimand)
 
@@ -250,7 +253,7 @@ def test_formulas_replace_covariates(method):
 
 def test_a_formula_neither_leaks_into_the_other_model_nor_is_ignored():
     effect = run(table(), "entropic_tilting", covariates=[], outcome_model="y ~ t * x")
-    assert effect.diagnostics["propensity_model"] == "`t` ~ 1"
+    assert "Propensity: linear, given no covariates" in repr(effect)
     with pytest.raises(ValueError, match="iptw would ignore outcome_model="):
         run(table(), "iptw", outcome_model="y ~ t * x")
 
@@ -268,7 +271,12 @@ def test_one_seed_gives_disjoint_samples_independent_draws(method):
     assert abs(np.corrcoef(*halves)[0, 1]) < 4 / np.sqrt(400)
 
 
-@every_method
+def test_too_large_a_table_is_refused_by_the_default():
+    with pytest.raises(bci.TableError, match="The limit is 2,000 columns"):
+        run(table(), "one_step", covariates=[f"x{j}" for j in range(2001)])
+
+
+@pytest.mark.parametrize("method", [name for name in METHODS if name != "one_step"])
 def test_too_large_a_model_is_refused_before_it_is_built(method, monkeypatch):
     rng = np.random.default_rng(0)
     data = pd.DataFrame(

@@ -6,7 +6,7 @@ import pytest
 import statsmodels.api as sm
 
 import bci_helpers as bci
-from bci_helpers import published, reproductions
+from bci_helpers.book import published, reproductions
 from bci_helpers.reproductions import fit_model, ledger, results
 
 originals = pytest.mark.originals
@@ -115,7 +115,7 @@ def test_nuts_converges_on_the_raw_nets_columns(seed):
     assert (chains["r_hat"] < 1.01).all()
     assert (chains["ess_bulk"] > 400).all()
     # With 1,752 rows and weak priors, the posterior is close to the likelihood.
-    columns = sm.add_constant(model.table[["income", "health", "temperature"]])
+    columns = sm.add_constant(model.problem.table[["income", "health", "temperature"]])
     likelihood = sm.Logit(model.y, columns.to_numpy()).fit(disp=False)
     posterior = model.summary()
     assert (np.abs(posterior["mean"] - likelihood.params) < 0.15 * likelihood.bse).all()

@@ -42,11 +42,11 @@ def run(estimators, simulator=SMALL, replicates=12, **options):
 def test_measures_and_their_errors_match_closed_forms():
     row = run({"biased": normal_guess(1, fails=0.2)}, replicates=500, level=0.9).loc["biased"]
     z, kept = stats.norm.ppf(0.95), 500 - row["failures"]
-    coverage = stats.norm.cdf(z - 1) - stats.norm.cdf(-z - 1)
+    coverage = 0.8 * (stats.norm.cdf(z - 1) - stats.norm.cdf(-z - 1))  # a failure is a miss
     expected = {
         "bias": (1, np.sqrt(1 / kept)),
         "rmse": (np.sqrt(2), np.sqrt(6 / 8 / kept)),
-        "coverage": (coverage, np.sqrt(coverage * (1 - coverage) / kept)),
+        "coverage": (coverage, np.sqrt(coverage * (1 - coverage) / 500)),
         "failures": (100, np.sqrt(80)),
     }
     for measure, (value, error) in expected.items():
@@ -63,7 +63,7 @@ def test_failures_are_counted_with_their_messages():
     )
     assert table["failures"].tolist() == [12, 12, 0]
     assert table["errors"].tolist() == ["12 × RuntimeError", "12 × Not finite", ""]
-    assert table["coverage"].isna().tolist() == [True, True, False]
+    assert (table["coverage"] == 0).tolist() == [True, True, False]
     assert table.attrs["errors"]["raises"] == {"RuntimeError: no root": 12}
 
 

@@ -23,6 +23,9 @@ from bci_helpers.estimators.methods import METHODS
 from bci_helpers.learners.nuisance import with_expected_exposure
 from bci_helpers.result import Source
 
+# Trees mix slowly, so only separate runs of both models show how far the answer moves.
+BART_RUNS = 4
+
 
 def estimate(
     data: Any,
@@ -114,6 +117,7 @@ def estimate(
         A model with no formula uses ``covariates`` or, without those, the other formula's columns.
     engine : {"auto", "bart"}
         ``"bart"`` gives ``"one_step"`` BART in place of the stack, for two arms and no clusters.
+        Four separate runs share the draws, and are pooled.
     trim : float, optional
         Keep only rows whose chance of each arm is at least ``trim``. This changes the estimand:
         the result's ``subset`` says how, and ``diagnostics["dropped_rows"]`` holds the index
@@ -173,10 +177,11 @@ def estimate(
 
     rng = np.random.default_rng([np.random.default_rng(seed).integers(2**63), fingerprint(rows)])
     completed = imputation.complete(rows, rng)
+    copies = completed * BART_RUNS if engine == "bart" and len(completed) == 1 else completed
     size = draws or USUAL_DRAWS["bart" if engine == "bart" else method]
-    size = max(ceil(size / len(completed)), MIN_DRAWS)
+    size = max(ceil(size / len(copies)), MIN_DRAWS)
     runs = []
-    for each in completed:
+    for each in copies:
         each = replace(each, study=with_expected_exposure(each.study))
         models = Models(each, contrast, engine, size, rng)
         runs.append(RECIPES[method](models, request.estimands))

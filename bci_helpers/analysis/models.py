@@ -82,7 +82,7 @@ class Models:
         data, beyond = self.columns
         # A few far values cannot be balanced, so they count as the largest ordinary one.
         names = self.listed if to_balance else [] if study.randomised else self.listed + beyond
-        if names:
+        if to_balance or not study.randomised:
             self.used[role] = Used(_form(spline_df), self.listed)
         return column_problem(
             data,

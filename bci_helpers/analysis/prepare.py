@@ -9,6 +9,7 @@ import pandas as pd
 
 from bci_helpers.core import tables
 from bci_helpers.core.blocks import Array
+from bci_helpers.core.limits import check_size
 from bci_helpers.core.study import Column, Study, read_study
 from bci_helpers.diagnostics.overlap import screen
 from bci_helpers.errors import OverlapError, TableError
@@ -58,11 +59,12 @@ def prepare(
     listed = [covariates] if isinstance(covariates, str) else covariates
     listed = list(fixed if listed is None else listed)
     names = list(dict.fromkeys(listed + fixed))
+    check_size(len(table), len(names))
     named = {"treatment": arms.name, "outcome": outcome, "exposure": exposure}
     tables.check_roles(names, **{role: name for role, name in named.items() if name is not None})
 
     y, levels = _read_outcome(tables.column(table, outcome), family, gaps)
-    cleaned = tables.clean_table(table, names, names, gaps=gaps)
+    cleaned = tables.clean_table(table, names, names, outcomes=names, gaps=gaps)
     time = Column(exposure, tables.read_exposure(table, exposure))
     study = read_study(table, arms, Column(outcome, y), cleaned, time, **roles)
     if study.group.given:  # the models must know the subgroups

@@ -25,7 +25,7 @@ from bci_helpers.learners.stack import FOLDS, Chances, Outcomes, learn_chances, 
 from bci_helpers.models.problem import column_problem, curved
 
 SPLINE_DF = (6, 4, 2)  # tried in turn, before straight lines, until the arms can be balanced
-ROWS_PER_SPLINE_COLUMN = 8  # in the smallest arm
+ROWS_PER_SPLINE_COLUMN = 15  # in the smallest arm
 
 
 def one_step(models: Models, estimands: list[Estimand]) -> list[Finding]:
@@ -141,7 +141,7 @@ USUAL_DRAWS = dict.fromkeys(RECIPES, 4000) | {
 
 
 def _screen(models: Models, estimands: list[Estimand]) -> Array:
-    """Check overlap on every covariate by a quick spline model, and return its log probabilities."""
+    """Check overlap on every covariate by quick splines, and return their log probabilities."""
     log_probabilities = screen(models.study)
     for estimand in estimands:
         check_overlap(models.study, estimand, log_probabilities)

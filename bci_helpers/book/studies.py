@@ -23,7 +23,7 @@ class Score(NamedTuple):
     """One estimator's result on one replicate."""
 
     error: float = np.nan
-    covered: float = np.nan
+    covered: float = 0.0
     length: float = np.nan
     failure: str = ""
 
@@ -66,8 +66,9 @@ def simulation_study(
         A row for each estimator: ``bias``, ``rmse``, ``coverage`` (a proportion), mean interval
         ``length`` and the count of ``failures``, each with its Monte Carlo standard error in
         ``*_mcse``; then ``replicates`` and ``errors``. A replicate fails if the estimator raises
-        or gives a non-finite number. The first four measures leave those out, so read them with
-        ``failures``. ``errors`` tallies failures by type; ``attrs["errors"]`` has every message.
+        or gives a non-finite number. A failure counts as an interval that missed, and the bias,
+        RMSE and length leave it out.
+        ``errors`` tallies failures by type; ``attrs["errors"]`` has every message.
     """
     from joblib import Parallel, delayed
 

@@ -81,8 +81,8 @@ def check_overlap(
         parts = [f"{by_arm[each]:,.0f} {study.arm_name(each)}" for each in estimand.arms[::-1]]
         raise OverlapError(
             f"The arms overlap too little for the {estimand.name.upper()}{where}: "
-            f"{counts[group]:,.0f} of {totals[group]:,.0f} rows lack support ({' and '.join(parts)} "
-            f"rows have no counterpart in the other arm). {ADVICE}"
+            f"{counts[group]:,.0f} of {totals[group]:,.0f} rows lack support "
+            f"({' and '.join(parts)} rows have no counterpart in the other arm). {ADVICE}"
         )
     _refuse_empty_levels(study, estimand)
 

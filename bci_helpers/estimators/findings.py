@@ -27,8 +27,8 @@ class Means(Protocol):
     def describe(self, group: int, column: int) -> dict[str, float]:
         """Return one arm's mean, SD and 95% interval."""
 
-    def pool(self, imputations: Sequence[Self]) -> Self:
-        """Combine the analyses of several imputed tables, this being the first."""
+    def pool(self, runs: Sequence[Self]) -> Self:
+        """Combine several runs, such as those on imputed tables, this being the first."""
 
 
 def independent(draws: Array) -> dict[str, float]:
@@ -52,14 +52,14 @@ class Draws:
         lower, upper = np.quantile(summary["draws"], [0.025, 0.975])
         return {"mean": summary["mean"], "sd": summary["sd"], "lower": lower, "upper": upper}
 
-    def pool(self, imputations: Sequence["Draws"]) -> "Draws":
-        def between_imputations(draws: Array) -> dict[str, float]:
-            centres = [summarise(part)["mean"] for part in np.split(draws, len(imputations))]
+    def pool(self, runs: Sequence["Draws"]) -> "Draws":
+        def between_runs(draws: Array) -> dict[str, float]:
+            centres = [summarise(part)["mean"] for part in np.split(draws, len(runs))]
             return {"mcse": float(np.std(centres, ddof=1) / np.sqrt(len(centres)))}
 
-        shortest = min(len(each.values) for each in imputations)
-        values = np.concatenate([each.values[:shortest] for each in imputations])
-        return Draws(values, between_imputations)
+        shortest = min(len(each.values) for each in runs)
+        values = np.concatenate([each.values[:shortest] for each in runs])
+        return Draws(values, between_runs)
 
 
 @dataclass(frozen=True, eq=False)

@@ -62,12 +62,12 @@ class Estimates:
         sd = np.sqrt(limits.covariance[1, 1])
         return {"mean": limits.means[1], "sd": sd, "lower": lower[1], "upper": upper[1]}
 
-    def pool(self, imputations: Sequence["Estimates"]) -> "Estimates":
+    def pool(self, runs: Sequence["Estimates"]) -> "Estimates":
         """Apply Rubin's rules."""
-        values = np.array([each.values for each in imputations])
+        values = np.array([each.values for each in runs])
         between = np.cov(values.reshape(len(values), -1).T) * (1 + 1 / len(values))
         covariances = {
-            name: np.mean([each.covariances[name] for each in imputations], axis=0) + between
+            name: np.mean([each.covariances[name] for each in runs], axis=0) + between
             for name in self.covariances
         }
         return replace(self, values=values.mean(axis=0), covariances=covariances)

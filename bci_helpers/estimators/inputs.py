@@ -85,6 +85,8 @@ def read_request(
     """Read the study behind an outcome and a treatment, each given as a fit or as a column."""
     problems = [each.problem for each in (outcome, treatment) if isinstance(each, Fit)]
     table = problems[0].table
+    if isinstance(outcome, Fit) and isinstance(treatment, Fit):
+        _check_order(outcome.problem, treatment.problem)
     if isinstance(treatment, Fit):
         arms = modelled_arms(treatment, treated, control)
     else:
@@ -94,7 +96,8 @@ def read_request(
     if isinstance(outcome, Fit):
         problem = outcome.problem
         if isinstance(treatment, Fit):
-            _check_pair(problem, treatment)
+            check_same_rows(table, treatment, [problem.response, *problem.predictors])
+            choose(arms.name, problem.predictors, "treatment in the outcome model:")
         if problem.transformed and contrast != "difference":
             raise ValueError(
                 f"A {contrast.replace('_', ' ')} of the means of {problem.response!r} is no ratio "
@@ -193,16 +196,12 @@ def modelled_arms(propensity: Fit, treated: Any, control: Any) -> tables.Arms:
     return tables.read_arms(tables.column(problem.table, problem.response), treated, control)
 
 
-def _check_pair(outcome: Problem, fit: Fit) -> None:
-    """Check that two fits describe the same study, row for row."""
-    propensity = fit.problem
+def _check_order(outcome: Problem, propensity: Problem) -> None:
     if outcome.response in propensity.predictors:
         raise TableError(
             f"The outcome {outcome.response!r} is among the propensity's covariates. Remove it, or "
             "check the order of the arguments: the outcome model comes first."
         )
-    check_same_rows(outcome.table, fit, [outcome.response, *outcome.predictors])
-    choose(propensity.response, outcome.predictors, "treatment in the outcome model:")
 
 
 def _shared_level(study: Study, arm: int, rows: Array) -> str:

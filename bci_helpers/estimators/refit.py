@@ -65,13 +65,16 @@ class OutcomeRegression:
         self.regression = Regression(matrix[rows], link, 1e-6 if link == "identity" else LINK_RIDGE)
         standard = (study.y[rows] - self.origin * self.time) / self.unit
         self.cross_products = matrix[rows] * standard[:, None]
+        self.ceiling = np.log(max(standard.max(), 1))  # no rate is above the highest that was seen
 
     def predict(self, weights: Array, *matrices: Array) -> list[Array]:
         """Fit under ``weights`` (draws × all rows), and predict each design matrix."""
         own = weights[:, self.rows]
         coefficients = self.regression.solve(own * self.time, own @ self.cross_products)
-        mean = INVERSE_LINKS[self.link]
-        return [self.origin + self.unit * mean(coefficients @ matrix.T) for matrix in matrices]
+        predictors = [coefficients @ matrix.T for matrix in matrices]
+        if self.link == "log":  # far from the fitted rows, an exponential can run wild
+            predictors = [np.minimum(each, self.ceiling, out=each) for each in predictors]
+        return [self.origin + self.unit * INVERSE_LINKS[self.link](each) for each in predictors]
 
 
 class Resampler:
@@ -94,7 +97,7 @@ class Resampler:
         return self._score(weights, last - first, "bootstrap")
 
     def stabilise(self, sums: Sums) -> tuple[Array, Array]:
-        """Return draws of the means, and the stretch that gives them the jackknife's SD."""
+        """Return draws of the means, and the stretch that widens them to the jackknife's SD."""
         count = min(len(sums.target), JACKKNIFE_GROUPS, self.bootstrap.count)
         group = self.rng.permutation(self.bootstrap.count) % count
         left_out, _ = self._score(
@@ -103,6 +106,7 @@ class Resampler:
         wanted = (count - 1) * np.nanvar(_differences(left_out), axis=0).sum(axis=1)
         found = np.var(_differences(sums), axis=0).sum(axis=1)
         stretch = np.sqrt(np.divide(wanted, found, out=np.ones_like(found), where=found > 0))
+        stretch = np.maximum(stretch, 1)
 
         own_arm = [self.rows.arm == arm for arm in self.estimand.arms]
         fitted = np.select(own_arm, [mean[0] for mean in self.whole.means])

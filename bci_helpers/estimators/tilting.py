@@ -10,6 +10,7 @@ from scipy.special import softmax
 from bci_helpers.core.blocks import Array, stack_blocks, sum_blocks
 from bci_helpers.core.estimand import Estimand
 from bci_helpers.core.seeds import entropy
+from bci_helpers.core.stabilise import Evidence
 from bci_helpers.core.study import Study
 from bci_helpers.diagnostics.balance import check_collapse, measure
 from bci_helpers.diagnostics.overlap import check_overlap
@@ -37,6 +38,7 @@ def entropic_tilting(
     contrast: str = "difference",
     hold_propensity: bool = False,
     algorithm: str = "auto",
+    stabilise: bool = True,
     population: bool = False,
     seed: Any = None,
 ) -> Effect:
@@ -61,6 +63,10 @@ def entropic_tilting(
         raises :math:`\lambda` in steps, resampling and moving the draws (SMC). The move is a
         Gaussian kernel, so SMC loses a posterior's skewness and can misjudge its spread. With few
         events, check it against ``"importance"`` on many draws, which needs a tenth of their size.
+    stabilise : bool
+        For a risk, count or cost, count half a row of prior data in each arm's part of :math:`B`,
+        as `one_step` does. This repair is ours. Without it, the tilt drives an arm with no events
+        to a risk of zero. False, and any other outcome, gives the published condition.
     population : bool
         Also allow for having sampled the covariates, as in `g_computation`.
     seed : int, optional
@@ -95,7 +101,8 @@ def entropic_tilting(
     request = read_request("entropic_tilting", outcome, propensity, **question)
     study, seeds = request.study, entropy(seed, "entropic_tilting", outcome, propensity)
     model = Propensity(propensity, study.arm.values)
-    finding = tilt(study, request.estimands[0], outcome, model, seeds, hold_propensity, algorithm)
+    (target,) = request.estimands
+    finding = tilt(study, target, outcome, model, seeds, hold_propensity, algorithm, stabilise)
     return cast(Effect, to_effects(study, [finding], one_arm=True))
 
 
@@ -110,6 +117,7 @@ class Cloud:
     estimand: Estimand
     outcome: Fit
     propensity: Propensity | Array
+    prior_rows: float = 0.0  # what the arms' half rows of prior data add to B
 
     @property
     def fits(self) -> list[Any]:
@@ -133,7 +141,7 @@ class Cloud:
         signed_y, signed_time = sign * study.y, sign * study.time
         if not isinstance(self.propensity, Propensity):
             expected = self.outcome.total(data, (signed_time * self.propensity)[None])[0]
-            return signed_y @ self.propensity - expected
+            return self.prior_rows + signed_y @ self.propensity - expected
         mean, weights = self.outcome.mean(data), self.propensity.weights(self.estimand)
 
         def block(rows: slice) -> Array:
@@ -141,7 +149,7 @@ class Cloud:
             observed = signed_y[rows] @ weight
             return observed - signed_time[rows] @ np.multiply(weight, mean(rows), out=weight)
 
-        return sum_blocks(block, len(study), self.outcome.n_draws)
+        return self.prior_rows + sum_blocks(block, len(study), self.outcome.n_draws)
 
     def means(self) -> Array:
         """Return each particle's g-computation of the two arms' means, over the rows at hand."""
@@ -175,6 +183,7 @@ def tilt(
     seed: Any,
     hold_propensity: bool = False,
     algorithm: str = "auto",
+    stabilise: bool = True,
 ) -> Finding:
     """Raise λ, in one step or several, until the weighted mean of the moment is zero."""
     central = propensity.central()
@@ -185,7 +194,9 @@ def tilt(
     untilted = cast(Effect, to_effects(study, [plug_in], one_arm=True))
 
     rng, size = np.random.default_rng(seed), outcome.n_draws
-    cloud = Cloud(study, estimand, outcome, propensity.paired(size, rng))
+    stabilise = stabilise and study.scale != "identity"
+    prior_rows = _prior_rows(study, estimand, central_weights) if stabilise else 0.0
+    cloud = Cloud(study, estimand, outcome, propensity.paired(size, rng), prior_rows)
     moment = joint_moment = cloud.moment()
     if hold_propensity:
         drawn = propensity.weights(estimand)
@@ -230,10 +241,19 @@ def tilt(
     return Finding(
         estimand,
         Draws(means[chosen], lambda draws: {}),
-        "entropic tilting" + ", propensity held" * hold_propensity,
+        "stabilised " * stabilise + "entropic tilting" + ", propensity held" * hold_propensity,
         balance=measure(study, estimand, central, central_weights),
         diagnostics=diagnostics,
     )
+
+
+def _prior_rows(study: Study, estimand: Estimand, weights: Array) -> float:
+    """Return how far half a row in each arm moves the difference of their weighted means."""
+    means = study.by_cell(weights * study.y) / study.by_cell(weights * study.time)
+    evidence = Evidence.weigh(study, estimand, weights, means[0, study.arm.values])
+    surprise = 1 - 2 * means if study.scale == "logit" else 1  # a risk gets a half non-event too
+    control, treated = (evidence.surprise(1) / 2 * surprise)[0]
+    return treated - control
 
 
 def _choose_algorithm(asked: str, cloud: Cloud, moment: Array) -> tuple[str, float]:

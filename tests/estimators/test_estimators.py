@@ -9,8 +9,12 @@ from scipy.special import expit
 
 import bci_helpers as bci
 from bci_helpers.core import blocks
+from bci_helpers.core.bootstrap import Bootstrap
+from bci_helpers.core.estimand import Estimand
+from bci_helpers.core.seeds import entropy
 from bci_helpers.estimators import bootstrap
-from bci_helpers.estimators.inputs import generator, read_pair
+from bci_helpers.estimators.inputs import read_request
+from bci_helpers.estimators.refit import Resampler, fixed_design, refuse_swamped
 
 N = 300
 TILT = {
@@ -157,9 +161,9 @@ def test_collapsed_weights_are_refused():
 
 @pytest.mark.parametrize("estimand", TILT)
 def test_one_step_is_the_weighted_influence_function(fits, estimand):
-    rng = generator(None, "one_step", *fits)
+    rng = np.random.default_rng(entropy(None, "one_step", *fits))
     e = fits[1].predict()[rng.permutation(4000)]
-    xi = blocks.bootstrap_weights(rng, 4000)(slice(0, N)).T
+    xi = Bootstrap.over(np.arange(N), rng)._exponentials(slice(0, N), 4000).T
     m0, m1 = potential(fits[0])
     top, bottom = {
         "ate": (m1 - m0 + A * (Y - m1) / e - (1 - A) * (Y - m0) / (1 - e), 1),
@@ -168,7 +172,8 @@ def test_one_step_is_the_weighted_influence_function(fits, estimand):
         "ato": ((A - e) * (Y - e * m1 - (1 - e) * m0), (A - e) ** 2),
     }[estimand]
     expected = (xi * top).sum(axis=1) / (xi * bottom).sum(axis=1)
-    np.testing.assert_allclose(bci.one_step(*fits, estimand=estimand).draws, expected)
+    published = bci.one_step(*fits, estimand=estimand, stabilise=False)
+    np.testing.assert_allclose(published.draws, expected)
 
 
 @pytest.mark.parametrize("estimand", ["ate", "att", "atc"])
@@ -177,7 +182,6 @@ def test_both_bootstraps_refit_as_a_loop_would(estimand):
     data = DATA.assign(y=y)
     pair = bci.fit("y ~ a + x1 + x3", data, draws=100), bci.fit("a ~ x1 + x2 + x4", data, draws=100)
     z = sm.add_constant(data[["x1", "x3"]].to_numpy())
-    xi = np.random.default_rng(0).exponential(size=(3, N))
     inside = {"ate": A * 0 + 1, "att": A, "atc": 1 - A}[estimand]
 
     def balanced(xi, arm):
@@ -194,10 +198,17 @@ def test_both_bootstraps_refit_as_a_loop_would(estimand):
         m = sm.WLS(y, np.c_[z, A], xi).fit().predict(np.c_[z, np.full(N, arm)])
         return xi @ (inside * m + w * (y - m)) / (xi @ inside)
 
-    for build, naive in ((bootstrap._balanced, balanced), (bootstrap._augmented, augmented)):
-        refit, _ = build(*read_pair(*pair), estimand)
+    question = {"estimand": estimand, "contrast": "difference", "population": True}
+    study = read_request("balanced_bootstrap", *pair, **question).study
+    setup = study, Estimand(estimand), pair[0].problem, "identity"
+    for refit, naive in (
+        (bootstrap.balanced_refit(*setup, pair[1].problem), balanced),
+        (bootstrap.pooled_refit(*setup, fixed_design(pair[1].problem)), augmented),
+    ):
+        resampler = Resampler(study, Estimand(estimand), refit, seed=0)
+        xi = resampler.bootstrap.by_draw(slice(0, 3))
         expected = [[naive(row, arm) for arm in (0, 1)] for row in xi]
-        np.testing.assert_allclose(refit(xi)[:, :2], expected, atol=1e-5)
+        np.testing.assert_allclose(resampler.draw(0, 3)[0].augmented()[:, 0], expected, atol=1e-5)
 
 
 def test_the_stretch_gives_the_jackknifes_spread():
@@ -206,7 +217,9 @@ def test_the_stretch_gives_the_jackknifes_spread():
     pair = bci.fit("y ~ a", data, draws=100, seed=1), bci.fit("a ~ 1", data, draws=100, seed=1)
     arms = data.groupby("a")["y"]
     expected = np.sqrt(39 / 40 * (arms.var() / (arms.size() - 1)).sum())
-    assert bci.balanced_bootstrap(*pair).draws.std() == pytest.approx(expected, rel=1e-4)
+    stretch = bci.balanced_bootstrap(*pair, draws=20_000).diagnostics["stretch"]
+    dirichlet = np.sqrt((arms.var(ddof=0) / (arms.size() + 1)).sum())
+    assert stretch * dirichlet == pytest.approx(expected, rel=4 / np.sqrt(2 * 20_000))
 
 
 def test_leaving_out_a_row_that_balance_depends_on_gives_a_finite_answer():
@@ -217,15 +230,15 @@ def test_leaving_out_a_row_that_balance_depends_on_gives_a_finite_answer():
 
 
 def test_a_bootstrap_swamped_by_a_few_draws_is_refused():
-    study = bci.simulate.many_covariates(200, seed=3)
-    terms, options = " + ".join(study.covariates), {"data": study.data, "draws": 400, "seed": 1}
-    pair = bci.fit(f"y ~ a + {terms}", **options), bci.fit(f"a ~ {terms}", **options)
+    means = np.random.default_rng(0).normal(size=(1000, 1, 2))
+    refuse_swamped(means)
+    means[:3, 0, 1] = 1e3
     with pytest.raises(bci.CollapseError, match="swamp the rest"):
-        bci.balanced_bootstrap(*pair, balance=False)
+        refuse_swamped(means)
 
 
 def test_unreachable_balance_names_the_covariate():
-    data = DATA.assign(rural=(np.arange(N) < 30) & (A == 0))
+    data = DATA.assign(rural=np.arange(N) * ((np.arange(N) < 30) & (A == 0)))
     pair = bci.fit("y ~ a + x1", data, seed=1), bci.fit("a ~ x1 + rural + x2", data, seed=1)
     with pytest.raises(bci.BalanceError, match=r"apart are 'rural'\."):
         bci.balanced_bootstrap(*pair)

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import bci_helpers as bci
-from bci_helpers.estimators.estimands import METHODS
+from bci_helpers.estimators.methods import METHODS
 
 TERMS = "segment + np.log(mileage) + bs(driver_age, df=4) + vehicle_age + urban + prior_claims"
 DIRECT = {
@@ -142,7 +142,7 @@ def test_rare_claims_give_the_truth_only_with_exposure(method):
 
 @pytest.mark.parametrize(
     ("method", "estimand"),
-    [(method, estimand) for method in METHODS for estimand in METHODS[method][0][:3]],
+    [(method, estimand) for method in METHODS for estimand in METHODS[method].estimands[:3]],
 )
 def test_effects_average_over_policies_and_not_over_policy_years(method, estimand):
     study, ask = two_groups(), {} if estimand == "ate" else {"estimand": estimand}

@@ -74,7 +74,7 @@ def solve(log_weight, mu, v):
 
 def reweighted(outcome, propensity, hold):
     """The tilted mean and SD, and their effective size, by reweighting whole prediction tables."""
-    data, e, a = outcome.table, propensity.predict(), propensity.y
+    data, e, a = outcome.problem.table, propensity.predict(), propensity.y
     h = a / e - (1 - a) / (1 - e)
     h = h.mean(axis=0) if hold else np.random.default_rng(0).permutation(h)
     moment = (h * (outcome.y / outcome.exposure - outcome.predict())).mean(axis=1)
@@ -208,7 +208,8 @@ def test_binary_and_count_outcomes_agree_with_plain_reweighting(simulator, hold)
     pairs = [pair(4000, seed) for seed in range(10)]
     for algorithm in ("auto", "smc"):
         effects = [
-            bci.entropic_tilting(*each, hold_propensity=hold, algorithm=algorithm) for each in pairs
+            bci.entropic_tilting(*each, hold_propensity=hold, algorithm=algorithm, stabilise=False)
+            for each in pairs
         ]
         assert_agree(effects, reference)
     assert len(effects[0].diagnostics["path"]) > 2
@@ -222,7 +223,10 @@ def test_importance_sampling_keeps_a_rare_outcome_skewness():
     def pair(draws, seed):
         return [bci.fit(f, data, draws=draws, seed=seed) for f in ("y ~ a", f"a ~ {RIGHT}")]
 
-    effects = [bci.entropic_tilting(*pair(4000, seed), algorithm="importance") for seed in range(8)]
+    effects = [
+        bci.entropic_tilting(*pair(4000, seed), algorithm="importance", stabilise=False)
+        for seed in range(8)
+    ]
     assert_agree(effects, reweighted(*pair(40_000, 99), False))
 
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+from bci_helpers.estimators.overlap import check_overlap
 from scipy.special import ndtr
 
 import bci_helpers as bci
 from bci_helpers.estimators.inputs import read_propensity
-from bci_helpers.estimators.overlap import check_overlap
 from bci_helpers.models.additive import AdditiveBasis
 from bci_helpers.models.forest import Sampler
 

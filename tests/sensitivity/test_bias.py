@@ -1,5 +1,6 @@
 """Bias adjustment and tipping points, against closed forms."""
 
+import dataclasses
 import pickle
 from dataclasses import replace
 
@@ -11,14 +12,16 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import bci_helpers as bci
+from bci_helpers.result import summarise
 
 SIZE = 20_000
 NORMAL = stats.norm.ppf((np.arange(SIZE) + 0.5) / SIZE)  # sorted, to expose any pairing by order
 
 
 def effect_of(draws, contrast="difference"):
-    return bci.Effect.from_draws(
-        draws,
+    return bci.Effect(
+        kind="posterior",
+        **summarise(draws),
         estimand="ate",
         contrast=contrast,
         averages_over="sample",
@@ -137,3 +140,15 @@ def test_iptw_is_refused():
 def test_an_unusable_conclusion_is_refused(conclusion, error, message):
     with pytest.raises(error, match=message):
         bci.tipping_point(RATIO, **conclusion)
+
+
+def test_the_e_value_is_the_papers():
+    """VanderWeele and Ding's example: a risk ratio of 3.9, from 1.8 to 8.7."""
+    spread = np.log(3.9 / 1.8) / stats.norm.ppf(0.975)
+    for sign in (1, -1):
+        effect = effect_of(np.exp(sign * (np.log(3.9) + spread * NORMAL)), "ratio")
+        values = bci.e_value(dataclasses.replace(effect, mean=3.9**sign))
+        assert values.tolist() == pytest.approx([7.26, 3.0], abs=0.01)
+    assert bci.e_value(effect_of(np.exp(0.1 + NORMAL), "ratio"))["interval"] == 1
+    with pytest.raises(ValueError, match="for a ratio"):
+        bci.e_value(DIFFERENCE)

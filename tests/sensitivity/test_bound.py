@@ -11,10 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from matplotlib.contour import ContourSet
 from matplotlib.figure import Figure
-from scipy.special import expit
+from scipy.special import expit, log_expit, logit
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import bci_helpers as bci
+from bci_helpers.core.estimand import Estimand
 from bci_helpers.sensitivity.moments import cross_fit, moments
 
 
@@ -54,18 +55,22 @@ def hidden():
 @pytest.mark.parametrize("estimand", ["ate", "att", "atc"])
 def test_equals_doubleml_given_the_same_predictions(estimand):
     effect = estimate(simulate(2000), estimand=estimand)
-    predictions = cross_fit(effect.analysis)
+    study = effect.source.study
+    predictions = cross_fit(study, ["x", "z"])
     # With a propensity that is too flat, the debiased ν², which DoubleML uses, is the larger.
-    centre = predictions.log_odds.mean()
-    predictions = predictions._replace(log_odds=(predictions.log_odds + centre) / 2)
+    log_odds = np.diff(predictions.log_probabilities)
+    log_odds = (log_odds + log_odds.mean()) / 2
+    predictions = predictions._replace(log_probabilities=log_expit(log_odds * [-1, 1]))
     sign = -1 if estimand == "atc" else 1
-    control, treated = predictions.means[::sign, :, None]
-    propensity = expit(sign * predictions.log_odds)[:, None]
+    control, treated = predictions.means.T[::sign, :, None]
+    propensity = expit(sign * log_odds)
     given = {"a": {"ml_g0": control, "ml_g1": treated, "ml_m": propensity}}
-    theirs = peer(effect.analysis.data, estimand, external_predictions=given)
+    theirs = peer(
+        study.covariates.assign(a=study.arm.values, y=study.y), estimand, external_predictions=given
+    )
     theirs.sensitivity_analysis(cf_y=0.04, cf_d=0.1, rho=0.8)
 
-    fitted = moments(estimand, predictions)
+    fitted = moments(study, Estimand(estimand), 0, predictions)
     ours = bci.Confounding(replace(effect, mean=fitted.estimate), fitted)
     assert fitted.estimate == pytest.approx(sign * theirs.coef.item(), rel=1e-10)
     assert ours.sigma2 == pytest.approx(theirs.sensitivity_elements["sigma2"].item(), rel=1e-10)
@@ -136,11 +141,11 @@ def test_exposure_puts_the_bound_on_the_rate():
     rng, rows = np.random.default_rng(1), 20_000
     a = rng.random(rows) < 0.5
     years = rng.choice([1.0, 2.0], rows) * np.where(a, 0.5, 2)
-    rate = np.where(a, 2.0, 3.0)
+    rate, expected = np.where(a, 2.0, 3.0), np.where(a, 0.75, 3)
     table = pd.DataFrame({"a": a, "years": years, "y": rng.poisson(rate * years)})
     ours = bci.confounding(estimate(table, [], exposure="years"))
-    error = 4 * np.std((table.y / years - rate) ** 2) / np.sqrt(rows)
-    assert ours.sigma2 == pytest.approx(np.mean(rate / years), abs=error)
+    error = 4 * np.std(((table.y - rate * years) / expected) ** 2) / np.sqrt(rows)
+    assert ours.sigma2 == pytest.approx(np.mean(rate / expected), abs=error)
     months = bci.confounding(estimate(table.assign(years=12 * years), [], exposure="years"))
     assert 12 * months.bound(0.1, 0.1) == pytest.approx(ours.bound(0.1, 0.1))
 
@@ -182,7 +187,7 @@ def test_the_ends_of_the_scale(hidden):
 def test_benchmarks_take_groups_and_refuse_strangers(hidden):
     table = hidden.benchmark({"one": "x", "both": ["x", "z"]})
     assert list(table.loc["one"]) == list(hidden.benchmark().loc["x"])
-    data = hidden.effect.analysis.data
+    data = simulate(2000)
     spread = (data.y - data.groupby("a").y.transform("mean")).var()
     assert table.cf_y["both"] == pytest.approx(spread / hidden.sigma2 - 1, abs=0.005)
     with pytest.raises(ValueError, match="Unknown covariate 'X'. Did you mean 'x'"):
@@ -191,9 +196,8 @@ def test_benchmarks_take_groups_and_refuse_strangers(hidden):
 
 def test_effects_that_it_does_not_cover_are_refused(hidden):
     for effect, message in (
-        (replace(hidden.effect, analysis=None), "only a result of estimate"),
-        (replace(hidden.effect, estimand="ato"), "ATE, ATT or ATC as a difference"),
-        (replace(hidden.effect, contrast="ratio"), "ATE, ATT or ATC as a difference"),
+        (replace(hidden.effect, source=None), "only a result of estimate"),
+        (replace(hidden.effect, estimand="ato"), "ATE, ATT or ATC"),
         (bci.adjust_for_bias(hidden.effect, 0.1), "already bias-adjusted"),
     ):
         with pytest.raises(ValueError, match=message):
@@ -211,3 +215,30 @@ def test_the_contours_lie_where_the_bound_reaches_the_threshold(hidden, threshol
         np.testing.assert_allclose(hidden.bound(cf_y, cf_d), distance, rtol=1e-3)
     names = {text.get_text(): tuple(text.xy) for text in ax.texts if hasattr(text, "xy")}
     assert names == {r"\$": (0.05, 0.1), "r": (0.01, 0.011)}
+
+
+@pytest.mark.parametrize("contrast", ["ratio", "odds_ratio"])
+def test_the_bound_on_a_ratio_holds_and_is_nearly_attained(contrast):
+    """A hidden coin sets the chance of treatment (0.4 or 0.6) and the risk (0.2 or 0.4)."""
+    rng, rows = np.random.default_rng(1), 100_000
+    u = rng.random(rows) < 0.5
+    table = pd.DataFrame(
+        {"a": rng.random(rows) < 0.4 + 0.2 * u, "y": rng.random(rows) < 0.2 + 0.2 * u}
+    )
+    short = bci.confounding(estimate(table, [], contrast=contrast))
+    link = np.log if contrast == "ratio" else logit
+    bias = link(0.32) - link(0.28)
+    assert short.bound(cf_y=0.0096 / 0.2096, cf_d=1 - 4 * 0.24) == pytest.approx(bias, rel=0.03)
+    strength = short.robustness_value()
+    assert short.bound(strength, strength) == pytest.approx(np.log(short.effect.mean))
+    ax = bci.plot.contour(short, ax=Figure().subplots())
+    assert ax.get_legend().texts[0].get_text() == "Estimate reaches 1"
+
+
+def test_the_bound_follows_a_subgroup_and_an_arm():
+    table = simulate(6000).assign(g=lambda d: d.index % 2, a=lambda d: d.a * (1 + d.index // 2 % 2))
+    table["y"] += 2 * table.g * np.random.default_rng(2).normal(size=6000)
+    effects = estimate(table, ["x", "u"], by="g", control=0)
+    for group, variance in enumerate((1, 5)):
+        found = bci.confounding(effects[2, group]).sigma2
+        assert found == pytest.approx(variance, rel=4 * np.sqrt(2 / 2000))
