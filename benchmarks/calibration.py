@@ -9,12 +9,13 @@ on purpose show what the test can catch. The likelihoods here owe nothing to the
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import bambi as bmb
 import numpy as np
 import pandas as pd
-from scipy.special import expit
-from scipy.stats import chisquare
+from scipy import stats
+from scipy.special import expit, softmax
 from store import store
 
 import bci_helpers as bci
@@ -24,55 +25,123 @@ REPLICATES = 1000
 SIZES = (30, 200)
 DRAWS, BINS = 99, 20  # the 100 possible ranks fall five to a bin
 TERMS = ["Intercept", "a", "x", "z"]
-PRIOR_SD = {"gaussian": 1.0, "bernoulli": 1.5, "poisson": 0.7}  # of every coefficient
-SIGMA_SHAPE, SIGMA_RATE = 3, 2
+PRIOR_SD = {  # of every coefficient
+    "gaussian": 1.0,
+    "bernoulli": 1.5,
+    "poisson": 0.7,
+    "gaussian by arm": 1.0,
+    "negativebinomial": 0.7,
+    "gamma": 0.7,
+    "hurdle_gamma": 0.5,
+    "ordinal": 0.7,
+    "categorical": 0.7,
+}
+FIRST_THREE = ["gaussian", "bernoulli", "poisson"]
+ADDED = {  # parameters with the coefficients' prior, after the coefficients
+    "hurdle_gamma": [f"severity_{term}" for term in TERMS],
+    "ordinal": ["log_gap"],
+    "categorical": [f"{term}[2]" for term in TERMS],
+}
+DISPERSIONS = {
+    "gaussian": ["sigma"],
+    "gaussian by arm": ["sigma[0]", "sigma[1]"],
+    **dict.fromkeys(["negativebinomial", "gamma", "hurdle_gamma"], ["alpha"]),
+}
+SHAPE, RATE = 3, 2  # of the gamma prior on every dispersion
+WITH_EXPOSURE = ["poisson", "negativebinomial", "gamma", "hurdle_gamma"]
 
 type Sampler = Callable[[str, pd.DataFrame, np.random.Generator], Array]
+
+
+def names(family: str) -> list[str]:
+    """List a family's parameters."""
+    return [*TERMS, *ADDED.get(family, []), *DISPERSIONS.get(family, [])]
 
 
 def simulate(family: str, n: int, rng: np.random.Generator) -> tuple[Array, pd.DataFrame]:
     """Draw parameters from the prior, and a table with a binary, a normal and a skewed column."""
     a = rng.permutation(np.arange(n) < 0.3 * n).astype(float)
     data = pd.DataFrame({"Intercept": 1.0, "a": a, "x": rng.normal(a / 2), "z": rng.beta(1, 3, n)})
-    truth = rng.normal(0, PRIOR_SD[family], len(TERMS))
-    eta = data[TERMS].to_numpy() @ truth
-    if family == "gaussian":
-        truth = np.append(truth, rng.gamma(SIGMA_SHAPE, 1 / SIGMA_RATE))
-        return truth, data.assign(y=rng.normal(eta, truth[-1]))
+    truth = np.append(
+        rng.normal(0, PRIOR_SD[family], len(TERMS) + len(ADDED.get(family, []))),
+        rng.gamma(SHAPE, 1 / RATE, len(DISPERSIONS.get(family, []))),
+    )
+    if family == "categorical":  # the two levels' coefficients have a correlation of one half
+        truth[len(TERMS) :] = truth[: len(TERMS)] / 2 + truth[len(TERMS) :] * np.sqrt(3 / 4)
+    data["time"] = rng.uniform(0.1, 1, n) if family in WITH_EXPOSURE else 1.0
+    if family in ("ordinal", "categorical"):
+        below = level_chances(family, data, truth[None])[:2, 0].cumsum(axis=0)
+        return truth, data.assign(y=(rng.random(n) > below).sum(axis=0))
+    chance, rest = distribution(family, data, truth[None])
+    y = rest.rvs(size=(1, n), random_state=rng)
+    return truth, data.assign(y=(y * (rng.random(n) < chance) if np.ndim(chance) else y)[0])
+
+
+def level_chances(family: str, data: pd.DataFrame, parameters: Array) -> Array:
+    """Return the chances of three levels, as levels × parameter sets × rows."""
+    x, (beta, added) = data[TERMS].to_numpy().T, np.hsplit(parameters, [len(TERMS)])
+    if family == "categorical":
+        return softmax([0 * beta @ x, beta @ x, added @ x], axis=0)
+    low, high = expit(-np.exp(added) / 2 - beta @ x), expit(np.exp(added) / 2 - beta @ x)
+    return np.array([low, high - low, 1 - high])
+
+
+def distribution(family: str, data: pd.DataFrame, parameters: Array) -> tuple[Any, Any]:
+    """Return the chance of passing any hurdle, and SciPy's distribution of the response if so."""
+    x, spread = data[TERMS].to_numpy().T, parameters[:, -1:]
+    eta = parameters[:, : len(TERMS)] @ x
+    mean, chance = data["time"].to_numpy() * np.exp(eta), 1.0
+    if family == "gaussian by arm":
+        spread = parameters[:, -2:][:, data["a"].to_numpy(int)]
+    if family.startswith("gaussian"):
+        return chance, stats.norm(eta, spread)
     if family == "bernoulli":
-        return truth, data.assign(y=rng.binomial(1, expit(eta)))
-    time = rng.uniform(0.1, 1, n)
-    return truth, data.assign(y=rng.poisson(time * np.exp(eta)), time=time)
+        return chance, stats.bernoulli(expit(eta))
+    if family == "poisson":
+        return chance, stats.poisson(mean)
+    if family == "negativebinomial":
+        return chance, stats.nbinom(spread, spread / (spread + mean))
+    if family == "hurdle_gamma":
+        chance = -np.expm1(-mean / np.exp(parameters[:, len(TERMS) : -1] @ x))
+    return chance, stats.gamma(spread, scale=mean / chance / spread)
 
 
 def log_likelihood(family: str, data: pd.DataFrame, parameters: Array) -> Array:
-    """Evaluate each row of ``parameters``, up to a constant."""
-    y, eta = data["y"].to_numpy(), parameters[:, : len(TERMS)] @ data[TERMS].to_numpy().T
-    if family == "gaussian":
-        sigma = parameters[:, -1:]
-        return (-np.log(sigma) - ((y - eta) / sigma) ** 2 / 2).sum(axis=1)
-    if family == "bernoulli":
-        return eta @ y - np.logaddexp(0, eta).sum(axis=1)
-    return eta @ y - np.exp(eta) @ data["time"].to_numpy()
+    """Evaluate each row of ``parameters``."""
+    y = data["y"].to_numpy()
+    if family in ("ordinal", "categorical"):
+        return np.log(np.choose(y, level_chances(family, data, parameters))).sum(axis=1)
+    chance, rest = distribution(family, data, parameters)
+    each = rest.logpmf(y) if hasattr(rest, "logpmf") else rest.logpdf(y)
+    if family == "hurdle_gamma":
+        with np.errstate(divide="ignore"):
+            each = np.where(y > 0, each + np.log(chance), np.log1p(-chance))
+    return each.sum(axis=1)
 
 
 def engine(family: str, data: pd.DataFrame, rng: np.random.Generator, width: float = 1) -> Array:
     """Fit through the public interface, with priors ``width`` times as wide as the true ones."""
-    priors = dict.fromkeys(TERMS, bmb.Prior("Normal", mu=0, sigma=width * PRIOR_SD[family]))
-    if family == "gaussian":
-        priors["sigma"] = bmb.Prior("Gamma", alpha=SIGMA_SHAPE, beta=SIGMA_RATE)
+    normal = bmb.Prior("Normal", mu=0, sigma=width * PRIOR_SD[family])
+    added = {"hurdle_gamma": ["severity"], "ordinal": ["log_gap"]}.get(family, [])
+    priors = dict.fromkeys(TERMS + added, normal)
+    for name in DISPERSIONS.get(family, []):
+        priors[name.partition("[")[0]] = bmb.Prior("Gamma", alpha=SHAPE, beta=RATE)
     fit = bci.fit(
         "y ~ a + x + z",
         data,
-        family=family,
+        family=family.removesuffix(" by arm"),
         priors=priors,
-        exposure="time" if family == "poisson" else None,
+        exposure="time" if family in WITH_EXPOSURE else None,
+        dispersion_by="a" if family.endswith("by arm") else None,
         engine="laplace",
         draws=DRAWS + 1,
         seed=rng,
     )
-    assert isinstance(fit, bci.LinearFit)
-    return fit.coefficients[list(priors)].to_numpy()[:DRAWS]
+    draws = fit.coefficients.rename(columns={f"{term}[1]": term for term in TERMS})
+    if family == "ordinal":
+        low, high = draws["threshold[0]"], draws["threshold[1]"]
+        draws = draws.assign(Intercept=-(low + high) / 2, log_gap=np.log(high - low))
+    return draws[names(family)].to_numpy()[:DRAWS]
 
 
 def normal_approximation(family: str, data: pd.DataFrame, rng: np.random.Generator) -> Array:
@@ -93,7 +162,7 @@ def normal_approximation(family: str, data: pd.DataFrame, rng: np.random.Generat
 SAMPLERS: dict[str, tuple[Sampler, list[str], tuple[int, ...]]] = {
     "laplace": (engine, list(PRIOR_SD), SIZES),
     "normal approximation": (normal_approximation, ["bernoulli", "poisson"], SIZES),
-    "priors half as wide": (partial(engine, width=0.5), list(PRIOR_SD), SIZES[:1]),
+    "priors half as wide": (partial(engine, width=0.5), FIRST_THREE, SIZES[:1]),
 }
 
 
@@ -105,7 +174,7 @@ def calibrate(sampler: Sampler, family: str, n: int, replicates: int = REPLICATE
         truth, data = simulate(family, n, rng)
         try:
             parameters = np.vstack([truth, sampler(family, data, rng)])
-        except bci.TableError:  # every outcome is the same
+        except bci.TableError:  # every outcome is the same, or a level or the zeros are absent
             refused["refused_table"] += 1
         except bci.ConvergenceError:
             refused["refused_weights"] += 1
@@ -114,9 +183,9 @@ def calibrate(sampler: Sampler, family: str, n: int, replicates: int = REPLICATE
             ranks.append((values[1:] < values[0]).sum(axis=0))
     bins = np.transpose(ranks) * BINS // (DRAWS + 1)
     counts = np.array([np.bincount(each, minlength=BINS) for each in bins])
-    quantities = [*TERMS, *["sigma"] * (family == "gaussian"), "log likelihood"]
+    quantities = [*names(family), "log likelihood"]
     return pd.DataFrame(
-        {"replicates": replicates, **refused, "p_value": chisquare(counts, axis=1).pvalue}
+        {"replicates": replicates, **refused, "p_value": stats.chisquare(counts, axis=1).pvalue}
         | {f"bin_{number}": column for number, column in enumerate(counts.T, 1)},
         pd.Index(quantities, name="quantity"),
     )

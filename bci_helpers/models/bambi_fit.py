@@ -108,7 +108,7 @@ def _coefficients(model: Any, posterior: Any, parameter: str) -> tuple[Array, li
 
 def _chance_of_a_cost(model: Any, posterior: Any) -> tuple[Array, list[str], dict[str, Any]]:
     """Read ψ, which in PyMC is the chance of a positive value, not of a zero."""
-    if "psi" in model.distributional_components:
+    if "psi" in model.conditional_parameters:
         link = choose(model.family.link["psi"].name, SYMMETRIC_LINKS, "link for psi:")
         own = {"chance_design": bambi_design(model, "psi"), "chance_link": link}
         return *_coefficients(model, posterior, "psi"), own

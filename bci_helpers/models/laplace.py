@@ -17,6 +17,7 @@ MAX_PARETO_K = 0.7
 MIN_EFFECTIVE_SHARE = 0.6  # of the draws asked for
 MIN_PROPOSALS = 1000  # fewer cannot estimate the tail shape k
 ROUNDS = (1, 2, 4, 12)  # proposals in each attempt, as multiples of the first
+LAST_ROUND, LAST_ROUND_CELLS = 36, 10_000_000  # a further attempt, if it fits in 80 MB an array
 
 
 def obstacle(model: GLM) -> str | None:
@@ -40,8 +41,10 @@ def sample(model: GLM, draws: int, rng: np.random.Generator) -> Sample:
     # The proposal's centre and covariance, in the units in which the approximation is N(0, I).
     centre, covariance = _skew_shift(model, near), np.eye(size)
     freedom = 10.0 + 5 * size  # a t's radius strays further from a normal's as dimension grows
-    for multiple in ROUNDS:
-        count = multiple * max(draws, MIN_PROPOSALS)
+    first = max(draws, MIN_PROPOSALS)
+    needed = MIN_EFFECTIVE_SHARE * first
+    for multiple in (*ROUNDS, LAST_ROUND):
+        count = multiple * first
         noise = rng.standard_normal((count, size))
         noise *= np.sqrt(freedom / rng.chisquare(freedom, (count, 1)))
         log_t = -(freedom + size) / 2 * np.log1p(np.vecdot(noise, noise) / freedom)
@@ -52,7 +55,7 @@ def sample(model: GLM, draws: int, rng: np.random.Generator) -> Sample:
             log_ratio += prior_density(model.parts[number].prior)(np.log(dispersions[number]))
         weights, pareto_k = smooth_weights(log_ratio)
         ess = effective_size(weights)
-        if pareto_k < MAX_PARETO_K and ess >= MIN_EFFECTIVE_SHARE * max(draws, MIN_PROPOSALS):
+        if pareto_k < MAX_PARETO_K and ess >= needed:
             chosen = resample(weights, draws, rng)
             repeats = np.bincount(chosen).astype(float)
             checks = {"pareto_k": pareto_k, "ess": effective_size(repeats), "proposals": count}
@@ -62,7 +65,8 @@ def sample(model: GLM, draws: int, rng: np.random.Generator) -> Sample:
                 if part.name
             }
             return Sample(theta[chosen], auxiliary, checks)
-        if not ess > 10:
+        within_reach = ess > needed / 5 and LAST_ROUND * first * size <= LAST_ROUND_CELLS
+        if not ess > 10 or (multiple == ROUNDS[-1] and not within_reach):
             break
         # Try again with heavier tails, trusting the weighted moments as far as their size allows.
         trust = ess / (ess + 10 * size)

@@ -9,10 +9,10 @@ import pytest
 from scipy.special import ndtr
 
 import bci_helpers as bci
-from bci_helpers.estimators.inputs import read_propensity
-from bci_helpers.estimators.overlap import check_overlap
 from bci_helpers.models.additive import AdditiveBasis
+from bci_helpers.models.fitting import fit_problem
 from bci_helpers.models.forest import Sampler
+from bci_helpers.models.problem import column_problem
 
 
 def surface(frame):
@@ -41,9 +41,12 @@ def test_it_predicts_new_rows_better_than_splines_with_interactions(binary):
     np.testing.assert_array_equal(
         pickle.loads(pickle.dumps(trees)).predict(new), trees.predict(new)
     )
-    stored = ndtr(trees.fitted_score) if binary else trees.fitted_score
-    eta = trees.linear_predictor(trees.data)(slice(0, 2000)).mean(axis=1)
-    np.testing.assert_allclose(ndtr(eta) if binary else eta, stored, atol=1e-8)
+    if binary:  # the scores stored while sampling are those that predicting gives
+        frame = trees.problem.data
+        stored = trees.central_log_probabilities(frame, by_chain=True)
+        predicted = trees.central_log_probabilities(frame[:100], by_chain=True)
+        assert stored.shape == (2000, 4, 2)
+        np.testing.assert_allclose(stored[:100], predicted, atol=1e-8)
 
 
 def test_the_trees_trust_rows_with_more_weight():
@@ -96,9 +99,9 @@ def test_overfitted_trees_raise_no_false_alarm_but_still_see_a_real_gap():
     for seed in range(50):  # every row of this design could have been in either arm
         study = bci.simulate.orihara(200, seed=seed)
         fit = bci.fit("a ~ x1 + x2 + x3 + x4", study.data, engine="bart", draws=100, seed=1)
-        model = read_propensity(fit)
-        check_overlap("ate", model.treated, model.log_odds, trees=True)
-    data = study.data.assign(a=model.treated & (study.data["x1"] > 0.3))
+        outcome = bci.fit("y ~ a + x1 + x2 + x3 + x4", study.data, draws=100, seed=1)
+        assert np.isfinite(bci.one_step(outcome, fit).mean)
+    data = study.data.assign(a=(study.data["a"] == 1) & (study.data["x1"] > 0.3))
     options = {"data": data, "engine": "bart", "draws": 200, "seed": 1}
     with pytest.raises(bci.OverlapError):
         bci.one_step(bci.fit("y ~ a + x1", **options), bci.fit("a ~ x1", **options))
@@ -118,3 +121,86 @@ def test_chains_that_disagree_about_the_effect_are_refused(nets):
     smooth[:100, smooth.shape[1] // 2] += 0.1  # the treatment's coefficient, in one chain
     with pytest.raises(bci.ConvergenceError, match="chains disagree about the effect"):
         bci.g_computation(replace(outcome, smooth=smooth), "net")
+
+
+def arm_means(fit, arms=(0, 1)):
+    """Return draws of the average prediction with everyone in each arm."""
+    return [fit.predict(fit.problem.table.assign(t=arm)).mean(axis=1) for arm in arms]
+
+
+def assert_covers(draws, truth):
+    assert abs(draws.mean() - truth) < 3.5 * draws.std()
+
+
+@pytest.mark.parametrize("family", ["poisson", "negativebinomial", "hurdle_gamma"])
+def test_rates_are_positive_and_right(family):
+    rng, data = np.random.default_rng(0), rows(2000, 1)
+    data["t"], data["years"] = rng.integers(2, size=2000), rng.uniform(0.2, 2, 2000)
+    rate = np.exp(surface(data) / 2 + data["v"] - 2)
+    claims = rng.poisson(data["years"] * rate * (1 + data["t"]))
+    data["y"] = rng.gamma(4 * claims, 1 / 4) if family == "hurdle_gamma" else claims
+    options = {"engine": "bart", "draws": 200, "seed": 1}
+    fit = bci.fit("y ~ t + u + v + w", data, family=family, exposure="years", **options)
+    assert fit.predict().min() > 0
+    assert fit.scale == "log" and "normal working model" in repr(fit) and family not in repr(fit)
+    for arm, draws in enumerate(arm_means(fit)):
+        assert_covers(draws, rate.mean() * (1 + arm))
+
+
+def test_the_rate_is_right_when_the_event_ends_the_time():
+    rng, data = np.random.default_rng(0), rows(2000, 1).assign(t=np.arange(2000) % 2)
+    hazard = 0.3 * np.exp(data["u"] / 2)
+    death = rng.exponential(1 / (hazard * (1 - 0.4 * data["t"])))
+    data["died"], data["years"] = death < 5, np.minimum(death, 5)
+    fit = bci.fit("died ~ t + u + v", data, exposure="years", engine="bart", draws=200, seed=1)
+    control, treated = arm_means(fit)
+    assert_covers(control, hazard.mean())
+    assert_covers(treated / control, 0.6)
+
+
+@pytest.mark.parametrize("binary", [False, True])
+def test_weights_and_missing_responses_give_the_weighted_mean_and_its_error(binary):
+    rng, data = np.random.default_rng(0), rows(1500, 1)
+    latent = rng.normal(size=1500)
+    data["y"] = pd.Series(1.0 * (latent > 0) if binary else latent).mask(data["u"] > 1.5)
+    data["weight"] = rng.exponential(size=1500) * (1 + (latent > 0))
+    options = {"weights": "weight", "missing": "at_random", "draws": 800, "seed": 1}
+    draws = bci.fit("y ~ v", data, engine="bart", **options).predict().mean(axis=1)
+    y, weight = data.dropna()[["y", "weight"]].to_numpy().T
+    mean = np.average(y, weights=weight)
+    error = np.sqrt(np.average((y - mean) ** 2, weights=weight) * (weight @ weight)) / weight.sum()
+    assert draws.mean() == pytest.approx(mean, abs=error / 2)
+    assert draws.std() == pytest.approx(error, rel=0.15)
+
+
+def test_several_arms_from_columns():
+    rng, data = np.random.default_rng(0), rows(1200, 1)
+    arm = (np.outer(data["u"], [0, 1, -1]) + rng.gumbel(size=(1200, 3))).argmax(axis=1)
+    data["t"] = pd.Categorical.from_codes(arm, [*"abc"], ordered=True)
+    y = surface(data) + arm * (1 + data["v"]) + rng.normal(size=1200)
+    assignment = column_problem(data, [*"uvw"], response="t", y=arm, levels=[*"abc"])
+    outcome = column_problem(data, [*"uvw"], response="y", y=y, treatment="t")
+    propensity = fit_problem(assignment, draws=200, seed=1)
+    fit = fit_problem(outcome, engine="bart", propensity=propensity, draws=200, seed=1)
+    assert fit.features.treatment.sum() == fit.features.is_score.sum() == 2
+    first, *others = arm_means(fit, "abc")
+    for dose, draws in enumerate(others, 1):
+        assert_covers(draws - first, dose * (1 + data["v"].mean()))
+
+
+def test_three_codes_of_999_do_not_wreck_the_fit_to_the_other_rows():
+    rng, data = np.random.default_rng(0), rows(1000, 1)
+    truth = 3 * data["u"] + data["v"]
+    data["y"] = truth + rng.normal(size=1000)
+    errors = []
+    for table in (data, data.assign(u=data["u"].mask(data.index < 3, 999))):
+        fitted = bci.fit("y ~ u + v + w", table, engine="bart", draws=200, seed=1).predict()
+        errors.append(np.mean((fitted.mean(axis=0) - truth)[3:] ** 2))
+    assert errors[1] < errors[0] + 10 / 1000  # the cost of ten needless parameters
+
+
+def test_asking_trees_for_coefficients_says_what_to_do_instead():
+    fit = bci.fit("u ~ v", rows(50, 0), engine="bart", draws=100, seed=1)
+    for ask in (fit.summary, fit.to_arviz, lambda: fit.coefficients):
+        with pytest.raises(AttributeError, match=r"no coefficients.*Use predict\(\)"):
+            ask()

@@ -1,14 +1,19 @@
 """The fast engine against quadrature and against NUTS, and NUTS against Bambi."""
 
+import subprocess
+import sys
+from dataclasses import replace
+
 import bambi as bmb
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.formula.api as smf
 from scipy import stats
 from scipy.special import expit, softmax
 
 import bci_helpers as bci
-from bci_helpers.models import laplace, nuts
+from bci_helpers.models import dispersion, laplace, nuts
 from bci_helpers.models.sampling import smooth_weights
 
 
@@ -60,13 +65,13 @@ def test_a_skewed_posterior_matches_quadrature(family):
             assert draws.mean() == pytest.approx((mass * grid**power).sum(), abs=4 * error)
 
 
-@pytest.mark.parametrize("key", laplace.SIGMA_PRIORS)
+@pytest.mark.parametrize("key", dispersion.DENSITIES)
 def test_each_sigma_density_is_pymcs(key):
     import pymc as pm
 
     args, sigma = dict(zip(key[1:], (2.5, 1.5), strict=False)), np.array([0.3, 1.0, 4.0])
     expected = pm.logp(getattr(pm, key[0]).dist(**args), sigma).eval(mode="FAST_COMPILE")
-    np.testing.assert_allclose(np.diff(laplace.SIGMA_PRIORS[key](sigma, **args)), np.diff(expected))
+    np.testing.assert_allclose(np.diff(dispersion.DENSITIES[key](sigma, **args)), np.diff(expected))
 
 
 def hard_case(name):
@@ -103,12 +108,112 @@ def hard_case(name):
         "conflict, Gaussian",
     ],
 )
-def test_a_hard_case_agrees_with_nuts_or_is_handed_to_it(name):
-    automatic = bci.fit(**hard_case(name))
-    if automatic.engine == "nuts":
-        assert "importance sampling is unreliable" in automatic.diagnostics["why_nuts"]
-    else:
-        assert_same_posterior(automatic, bci.fit(**hard_case(name), engine="nuts"))
+def test_the_fast_engine_takes_a_hard_case_and_agrees_with_nuts(name):
+    fast, chains = (bci.fit(**hard_case(name), engine=each) for each in ("laplace", "nuts"))
+    assert_same_posterior(fast, chains)
+
+
+@pytest.mark.parametrize("family", ["negativebinomial", "hurdle_gamma", "ordinal", "categorical"])
+def test_the_engines_agree_on_a_family_with_more_parameters(family):
+    rng, t = np.random.default_rng(0), np.arange(80) % 2
+    data = pd.DataFrame({"t": t, "x": rng.normal(size=80), "w": rng.uniform(1, 2, 80)})
+    counts = rng.poisson(np.exp(0.4 * data["x"] - 0.5 * t))  # so a negative binomial's α is endless
+    y = {"negativebinomial": counts, "hurdle_gamma": rng.gamma(counts, 100)}
+    options = {"family": family, "weights": "w", "dispersion_by": "t" if family in y else None}
+    data["y"] = y.get(family, np.minimum(counts, 3))
+    fits = [bci.fit("y ~ t + x", data, engine=e, seed=1, **options) for e in ("laplace", "nuts")]
+    logged = [
+        replace(fit, auxiliary={k: np.arcsinh(v) for k, v in fit.auxiliary.items()}) for fit in fits
+    ]
+    assert_same_posterior(*logged)  # α itself has no finite mean
+
+
+def test_a_posterior_that_no_ellipse_fits_is_handed_to_nuts():
+    """Thirty columns separate forty rows, so under wide priors the posterior is a cone."""
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame(rng.normal(size=(40, 30))).add_prefix("x")
+    formula, data["y"] = "y ~ " + " + ".join(data), rng.integers(2, size=40)
+    fit = bci.fit(formula, data, priors={"common": normal(0, 10)}, seed=1)
+    assert fit.engine == "nuts"
+    assert "importance sampling is unreliable" in fit.diagnostics["why_nuts"]
+
+
+def test_the_default_prior_leaves_a_skewed_predictors_slope_alone():
+    """A fair 95% interval misses the truth more than 4 times in 20 with a chance of 0.003."""
+    covered = 0
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        data = pd.DataFrame({"x": rng.lognormal(0, 2, 1000)})
+        data["y"] = rng.binomial(1, expit(0.5 * data["x"] - 1))
+        slope = bci.fit("y ~ x", data, engine="laplace", draws=1000, seed=1).summary().loc["x"]
+        covered += slope["lower"] < 0.5 < slope["upper"]
+    assert covered >= 16
+    with np.errstate(over="ignore"):
+        likeliest = smf.logit("y ~ x", data).fit(disp=False)
+    assert slope["mean"] == pytest.approx(likeliest.params["x"], abs=likeliest.bse["x"] / 3)
+
+
+def test_the_default_prior_ignores_units_and_reference_levels_with_outliers_and_few_events():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"x": rng.lognormal(0, 2, 400), "g": np.repeat([*"abc"], [30, 170, 200])})
+    data["y"] = rng.binomial(1, expit(0.3 * data["x"] - 2)) * (data["g"] != "a")
+    recoded = data.assign(x=5 - 100 * data["x"], g=data["g"].replace("a", "z"))
+    fits = [bci.fit("y ~ g * x", each, draws=20_000, seed=1) for each in (data, recoded)]
+    a, b = (fit.predict() for fit in fits)
+    error = a.std(axis=0) * np.sqrt(sum(1 / fit.diagnostics["ess"] for fit in fits))
+    np.testing.assert_array_less(np.abs(a.mean(axis=0) - b.mean(axis=0)), 4.5 * error + 1e-4)
+
+
+@pytest.mark.parametrize("family", ["bernoulli", "poisson"])
+def test_an_arm_with_no_events_is_not_certainly_safer(family):
+    data = pd.DataFrame({"t": np.arange(1000) < 40, "y": np.arange(1000) >= 1000 - 29})
+    risks = bci.fit("y ~ t", data, family=family, seed=1).predict(data.iloc[[0, -1]])
+    jeffreys = stats.beta(0.5, 40.5).cdf(stats.beta(29.5, 931.5).ppf(np.arange(0.5, 500) / 500))
+    assert np.mean(risks[:, 0] < risks[:, 1]) == pytest.approx(jeffreys.mean(), abs=0.03)
+
+
+def test_many_sparse_categories_do_not_inflate_the_overall_risk():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"g": np.arange(2000) % 20, "y": rng.permutation(2000) < 40})
+    events = bci.fit("y ~ C(g)", data, draws=1000, seed=1).predict().sum(axis=1)
+    assert events.mean() == pytest.approx(41, abs=1)  # not 50; the Monte Carlo error is 0.25
+
+
+def test_log_probabilities_are_exact_far_into_the_tails():
+    data = pd.DataFrame({"x": np.linspace(-1, 1, 50), "y": np.arange(50) % 3 == 0})
+    far = pd.DataFrame({"x": [-3000.0, -30, 0, 30, 3000]})
+    logit = bci.fit("y ~ x", data, draws=100, seed=1)
+    for link, distribution in [("logit", stats.logistic), ("probit", stats.norm)]:
+        fit = replace(logit, link=link)
+        eta = fit.linear_predictor(far)(slice(None))
+        expected = np.stack([distribution.logsf(eta), distribution.logcdf(eta)], axis=-1)
+        ours = fit.log_probabilities(far)(np.arange(5))
+        np.testing.assert_allclose(ours, expected, rtol=1e-3, atol=1e-250)
+        central = fit.central_log_probabilities(far, by_chain=True)
+        np.testing.assert_allclose(central[:, 0, 1], distribution.logcdf(eta.mean(1)), 1e-3, 1e-250)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "bci.fit('y ~ x', data)",
+        "bci.fit('x ~ y', data).to_arviz()",
+        "bci.fit('y ~ x', data, engine='nuts', draws=100)",
+        "bci.fit('y ~ x', data, engine='bart', draws=100).check(np.sin(np.arange(100)))",
+    ],
+)
+def test_the_first_fit_leaves_the_global_random_state_alone(call):
+    script = f"""
+import random, numpy as np, pandas as pd
+state = lambda: (random.getstate(), np.random.get_state()[1].tobytes(), np.random.get_state()[2])
+before = state()
+import bci_helpers as bci
+data = pd.DataFrame(dict(x=np.linspace(0, 1, 60), y=np.arange(60) % 2))
+{call}
+assert state() == before
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
 
 
 def test_failed_diagnostics_never_return_the_approximation(monkeypatch):
