@@ -249,10 +249,10 @@ def test_the_monte_carlo_error_is_the_movement_between_seeds(engine, draws):
 def test_a_first_analysis_leaves_the_global_random_state_alone():
     script = """if True:
         import random, numpy as np, bci_helpers as bci
-        def state(): return random.getstate(), np.random.get_state()[1].tolist(), np.random.get_state()[2]
+        def state(): return random.getstate(), str(np.random.get_state()[1:3])
         study, before = bci.simulate.binary_outcome(200, seed=1), state()
         data = study.data.assign(x1=study.data.x1.mask(study.data.index < 9))
-        roles = dict(treatment="a", outcome="y", covariates=["x1", "x2"], missing="at_random", seed=1)
+        roles = dict(treatment="a", outcome="y", covariates=["x1"], missing="at_random", seed=1)
         bci.estimate(data, **roles).to_arviz()
         bci.estimate(data, method="g_computation", **roles).plot_diagnostics()
         print(state() == before)

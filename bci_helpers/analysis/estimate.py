@@ -175,7 +175,8 @@ def estimate(
         rows = trim_rows(rows, trim)
         request = make_request(method, rows.study, *question)
 
-    rng = np.random.default_rng([np.random.default_rng(seed).integers(2**63), fingerprint(rows)])
+    own_seed = int(np.random.default_rng(seed).integers(2**63))
+    rng = np.random.default_rng([own_seed, fingerprint(rows)])
     completed = imputation.complete(rows, rng)
     copies = completed * BART_RUNS if engine == "bart" and len(completed) == 1 else completed
     size = draws or USUAL_DRAWS["bart" if engine == "bart" else method]

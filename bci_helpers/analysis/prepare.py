@@ -15,7 +15,7 @@ from bci_helpers.diagnostics.overlap import screen
 from bci_helpers.errors import OverlapError, TableError
 from bci_helpers.models import formulas as formula_reader
 from bci_helpers.models import syntax
-from bci_helpers.models.families import ALIASES, FAMILIES, choose_family
+from bci_helpers.models.families import FAMILIES, choose_family
 from bci_helpers.models.problem import column_problem
 
 
@@ -118,7 +118,8 @@ def _formula_columns(
     formulas: dict[str, str], treatment: Hashable, outcome: Hashable
 ) -> tuple[list[Any], list[Any]]:
     """List the formulas' fixed covariates, and then every column that they read."""
-    fixed, every = [], []
+    fixed: list[Any] = []
+    every: list[Any] = []
     for role, formula in formulas.items():
         parsed = syntax.parse(formula)
         response = outcome if role == "outcome_model" else treatment
@@ -134,7 +135,7 @@ def _read_outcome(
     values: pd.Series, family: str | None, gaps: bool
 ) -> tuple[Array, tuple[Any, ...]]:
     """Return the outcome as numbers. Ordered levels are numbered from 1, and returned too."""
-    if ALIASES.get(family, family) != "ordinal":
+    if family not in ("ordinal", "cumulative"):
         return tables.read_numbers(values, "outcome", gaps), ()
     if not tables.is_ordered(values):
         tables.read_numbers(values, "outcome", gaps)  # only numbers have an order of their own

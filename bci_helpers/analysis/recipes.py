@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 
 from bci_helpers.analysis.models import Models, Used
 from bci_helpers.core.blocks import Array, stack_blocks
@@ -22,6 +23,7 @@ from bci_helpers.estimators.tilting import tilt
 from bci_helpers.estimators.weighting import weigh
 from bci_helpers.learners.nuisance import dropout_weights
 from bci_helpers.learners.stack import FOLDS, Chances, Outcomes, learn_chances, learn_outcome
+from bci_helpers.models.base import Fit
 from bci_helpers.models.problem import column_problem, curved
 
 SPLINE_DF = (6, 4, 2)  # tried in turn, before straight lines, until the arms can be balanced
@@ -174,11 +176,8 @@ def _outcomes(models: Models, estimands: list[Estimand], chances: Chances) -> Ou
         fit = models.outcome()
         for estimand in estimands:
             check_estimable(fit.problem, study, estimand)
-        blocks = map(fit.mean, counterfactuals(fit.problem, study, tuple(range(study.shape[1]))))
-        means = [
-            stack_blocks(lambda rows, mean=mean: mean(rows).mean(axis=1), len(study), fit.n_draws)
-            for mean in blocks
-        ]
+        frames = counterfactuals(fit.problem, study, tuple(range(study.shape[1])))
+        means = [_posterior_mean(fit, frame) for frame in frames]
         return Outcomes(np.column_stack(means), np.empty(0), np.empty(0), {})
     outcomes = learn_outcome(
         study.covariates[models.listed],
@@ -224,3 +223,8 @@ def _correct_bart(models: Models, estimands: list[Estimand]) -> list[Finding]:
 def _record_dropout(models: Models, form: str) -> None:
     if not models.study.observed.all():
         models.used["dropout_model"] = Used(form, list(models.study.covariates))
+
+
+def _posterior_mean(fit: Fit, frame: pd.DataFrame) -> Array:
+    mean = fit.mean(frame)
+    return stack_blocks(lambda rows: mean(rows).mean(axis=1), len(frame), fit.n_draws)

@@ -1,6 +1,6 @@
 """What weighting achieves: covariate balance and each arm's effective sample size."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -126,8 +126,9 @@ def add_intervals(result: Balance, study: Study, compared: int, weights: Block, 
 def _numbers(covariates: pd.DataFrame) -> Iterator[tuple[str, Array]]:
     """Give each number and each category level a column, standardised over the whole table."""
     for name, values in covariates.items():
+        columns: Iterable[tuple[str, Array]]
         if values.dtype != "category":
-            columns = {name: values.to_numpy()}.items()
+            columns = [(name, values.to_numpy())]
         else:
             levels = values.cat.categories
             if len(levels) > MAX_LEVELS:

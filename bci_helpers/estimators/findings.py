@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, Self
+from typing import Any, Protocol
 from uuid import uuid4
 
 import numpy as np
@@ -14,8 +14,8 @@ from bci_helpers.diagnostics.balance import Balance
 from bci_helpers.effect import Effect
 from bci_helpers.result import Source, summarise
 
-type Effects = Effect | dict[Any, Effect]
-"""One effect or, with subgroups or several arms, one for each label."""
+type Effects = Effect | Any
+"""One effect or, with subgroups or several arms, a dictionary of them. The data decide which."""
 
 
 class Means(Protocol):
@@ -27,7 +27,7 @@ class Means(Protocol):
     def describe(self, group: int, column: int) -> dict[str, float]:
         """Return one arm's mean, SD and 95% interval."""
 
-    def pool(self, runs: Sequence[Self]) -> Self:
+    def pool(self, runs: Sequence[Any]) -> "Means":
         """Combine several runs, such as those on imputed tables, this being the first."""
 
 

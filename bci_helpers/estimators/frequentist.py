@@ -38,7 +38,7 @@ class Estimates:
         if self.clustered:  # the usual allowance for having few clusters
             gradient *= np.sqrt(self.evidence.inflation[group])
         errors = {
-            name: float(np.sqrt(max(gradient @ covariance @ gradient, 0)))
+            name: float(np.sqrt(np.abs(gradient @ covariance @ gradient)))
             for name, covariance in self.covariances.items()
         }
         variances, axes = np.linalg.eigh(self.covariances[self.se])

@@ -53,7 +53,7 @@ def liao_zigler(
         ``estimates`` and ``standard_errors``.
     """
     require_fit(propensity, "propensity")
-    question = {"estimand": estimand, "contrast": contrast, "population": True}
+    question: dict[str, Any] = {"estimand": estimand, "contrast": contrast, "population": True}
     request = read_request("liao_zigler", outcome, propensity, **question, exposure=exposure, by=by)
     study, seeds = request.study, entropy(seed, "liao_zigler", propensity)
     model = Propensity(propensity, study.arm.values)

@@ -160,7 +160,7 @@ def average_outcomes(study: Study, estimand: Estimand, outcome: Fit, seed: Any =
                 outcome.problem, study, estimand.arms, data if rows.all() else data[rows]
             )
             averages.append([outcome.total(frame, weights)[0] for frame in frames])
-        return np.moveaxis(averages, -1, 0)
+        return np.moveaxis(np.array(averages), -1, 0)
 
     means = [outcome.mean(each) for each in counterfactuals(outcome.problem, study, estimand.arms)]
     every_row = Rows.of(study)

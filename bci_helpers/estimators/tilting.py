@@ -97,13 +97,17 @@ def entropic_tilting(
     choose(algorithm, ["auto", "importance", "smc"], "algorithm")
     require_fit(outcome, "outcome")
     require_fit(propensity, "propensity")
-    question = {"estimand": estimand, "contrast": contrast, "population": population}
+    question: dict[str, Any] = {
+        "estimand": estimand,
+        "contrast": contrast,
+        "population": population,
+    }
     request = read_request("entropic_tilting", outcome, propensity, **question)
     study, seeds = request.study, entropy(seed, "entropic_tilting", outcome, propensity)
     model = Propensity(propensity, study.arm.values)
     (target,) = request.estimands
     finding = tilt(study, target, outcome, model, seeds, hold_propensity, algorithm, stabilise)
-    return cast(Effect, to_effects(study, [finding], one_arm=True))
+    return to_effects(study, [finding], one_arm=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -191,7 +195,7 @@ def tilt(
     central_weights = estimand.held_weights(study.arm.values, central)
     check_collapse(study, estimand, central_weights)
     plug_in = standardise(study, replace(estimand, population=False), outcome, seed)
-    untilted = cast(Effect, to_effects(study, [plug_in], one_arm=True))
+    untilted = to_effects(study, [plug_in], one_arm=True)
 
     rng, size = np.random.default_rng(seed), outcome.n_draws
     stabilise = stabilise and study.scale != "identity"
