@@ -13,7 +13,6 @@ from bci_helpers.core.study import Column, Study, read_study
 from bci_helpers.diagnostics.overlap import screen
 from bci_helpers.errors import OverlapError, TableError
 from bci_helpers.models import formulas as formula_reader
-from bci_helpers.models import syntax
 from bci_helpers.models.families import ALIASES, FAMILIES, choose_family
 from bci_helpers.models.problem import column_problem
 
@@ -118,11 +117,10 @@ def _formula_columns(
     """List the formulas' fixed covariates, and then every column that they read."""
     fixed, every = [], []
     for role, formula in formulas.items():
-        parsed = syntax.parse(formula)
+        variables = formula_reader.variables(formula)
         response = outcome if role == "outcome_model" else treatment
-        if str(parsed.response) != response:
+        if variables.name != response:
             raise TableError(f"The formula {formula!r} must have {response!r} on its left.")
-        variables = formula_reader.formula_variables(parsed)
         fixed += [name for name in variables.fixed if name != treatment]
         every += variables.predictors
     return fixed, every

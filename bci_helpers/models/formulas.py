@@ -1,79 +1,365 @@
 """From a formula to a `Design`: our own formulas, and those of a model that Bambi has built.
 
-This is the only file that touches Bambi's terms, which come from the formulae library. Our own
-formulas have the same syntax and names, but are read by `syntax` and `calls`. formulae would read
-``x z`` as ``x`` and ``-x**2`` as ``(-x)**2``, predicts ``a/x`` from other columns than it fitted,
-and sees the caller's variables. formulaic runs a formula as Python and has no group-level terms.
+This is the only file that knows a formula library. formulaic parses a formula and multiplies out
+its terms, and Python computes what is inside a call. Both see only stand-ins for the user's names
+and labels, so that a column called ``C`` or ``class`` is like any other.
 """
 
-from dataclasses import dataclass
-from functools import cache
-from typing import Any, cast
+import ast
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, lru_cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from formulaic import transforms
+from formulaic.errors import FormulaicError
+from formulaic.parser import DefaultFormulaParser, DefaultOperatorResolver, types
 
+from bci_helpers.core import tables
 from bci_helpers.core.blocks import Array
-from bci_helpers.errors import choose
-from bci_helpers.models import calls, syntax
-from bci_helpers.models.design import (
-    Design,
-    Factors,
-    GroupTerm,
-    build_design,
-    check_rebuilt,
-    multiply,
-    spaced_rows,
+from bci_helpers.errors import TableError, choose
+from bci_helpers.models import design
+from bci_helpers.models.design import Design, Factors, GroupTerm
+from bci_helpers.models.factors import Categories, Factor, bs, column_factor, read
+
+_NUMPY = "abs clip cos exp log log10 log1p log2 maximum minimum sin sqrt square where"
+_KEEP_UNITS = ("I", "C", "abs", "clip", "maximum", "minimum", "where")
+_CODINGS = {"C": "Treatment", "T": "Treatment", "S": "Sum"}  # the calls that make categories
+_SCALE = partial(transforms.scale, ddof=0)
+# Each of these keeps what it learns from the fitted rows in the dictionary given as `_state`.
+_LEARNED: dict[str, Callable[..., Any]] = {"bs": bs, "poly": transforms.poly}
+_LEARNED |= {"center": transforms.center, "scale": _SCALE, "standardize": _SCALE}
+_USERS_WORD = re.compile(
+    r"""(?P<label>'[^']*'|"[^"]*") | `[^`]*`
+      | (?<![\w.]) (?!(True|False|None)\b) [^\W\d][\w.]*+ (?!\s*(\(|=[^=]))  # no call or keyword
+    """,
+    re.VERBOSE,
 )
-from bci_helpers.models.factors import Categories, Column, Numbers, choose_dummies
+
+type Product = tuple[str, ...]  # a term, as the code of the factors that it multiplies
 
 
-@dataclass(frozen=True)
-class Variables:
-    """The columns that a formula uses, by role."""
+def _hide(formula: str) -> str:
+    """Swap each name and label for a plain identifier that spells it in hexadecimal."""
 
+    def stand_in(word: re.Match[str]) -> str:
+        return f"_{'label' if word['label'] else 'name'}_{word[0].strip('`').encode().hex()}"
+
+    text = _USERS_WORD.sub(stand_in, formula).replace("{", "I(").replace("}", ")")
+    return re.sub(r"(?<=\w)\s+\(", "(", text)  # Bambi allows a space, as in log (x)
+
+
+def _show(code: str | ast.AST) -> str:
+    """Put the user's names and labels back."""
+    text = code if isinstance(code, str) else ast.unparse(code)
+    return re.sub(r"_(?:name|label)_([0-9a-f]*)", lambda x: bytes.fromhex(x[1]).decode(), text)
+
+
+@lru_cache(maxsize=4096)
+def _columns(code: str) -> tuple[str, ...]:
+    """List the columns that some code reads. In C(g, Sum), only the first argument is one."""
+    if code.startswith(("C(", "S(", "T(")) and (arguments := _arguments(_tree(code))):
+        code = ast.unparse(arguments[0])
+    return tuple(dict.fromkeys(map(_show, re.findall(r"_name_\w*", code))))
+
+
+def _tree(code: str) -> Any:
+    return ast.parse(code.strip(), mode="eval").body
+
+
+class _Operators(DefaultOperatorResolver):
+    """formulaic's operators, with Bambi's meaning for ``|`` and its order of terms for ``**``."""
+
+    @property
+    def operators(self) -> list[types.Operator]:
+        def group(terms: Any, groupings: Any) -> Any:
+            pairs = [f"{term}|{by}" for term in terms for by in groupings if by != "1"]
+            return types.OrderedSet(types.Term([types.Factor(pair)]) for pair in pairs)
+
+        def power(terms: Any, exponent: Any) -> Any:
+            if len(terms) == 1:  # formulaic would read x**2 as x
+                raise SyntaxError(f"write I({next(iter(terms))} ** {next(iter(exponent))})")
+            crossed = usual_power.to_terms(terms, exponent)
+            return types.OrderedSet(sorted(crossed, key=lambda term: term.degree))
+
+        usual = super().operators
+        usual_power = next(each for each in usual if each.symbol == "**")
+        return [
+            *(each for each in usual if each.symbol not in ("|", "**", "^", ".")),
+            types.Operator("|", arity=2, precedence=50, to_terms=group),
+            types.Operator("**", arity=2, precedence=usual_power.precedence, to_terms=power),
+        ]
+
+
+class Formula(NamedTuple):
+    """A formula with its terms multiplied out, and the columns that it uses, by role."""
+
+    name: str  # the response, as text
     response: tuple[str, ...]
     fixed: tuple[str, ...]
     predictors: tuple[str, ...]  # the fixed ones, then those used only in group-level terms
+    code: str  # of the response
+    level: str | None  # the label in y["yes"] ~ x
+    terms: dict[Product, list[Product]]  # by grouping; the fixed terms have the empty one
 
 
-def formula_variables(formula: syntax.Formula) -> Variables:
-    """List the columns that a formula reads, in the order of their first use."""
-    grouped = [term + by for by, terms in formula.groups.items() for term in terms]
-    response = calls.variables(formula.response)
-    return Variables(response, _columns(formula.fixed), _columns(formula.fixed + grouped))
+@lru_cache(maxsize=128)
+def variables(formula: str) -> Formula:
+    """Read a formula such as ``y ~ t * x + (1 | site)``."""
+    if not isinstance(formula, str) or "~" not in formula:
+        raise ValueError(f"The formula {formula!r} needs a response, as in y ~ treatment + x.")
+    parser = DefaultFormulaParser(operator_resolver=_Operators())
+    try:
+        sides: Any = parser.get_terms(_with_group_intercepts(_hide(formula)))
+        if len(getattr(sides, "lhs", [])) != 1 or len(next(iter(sides.lhs)).factors) != 1:
+            raise SyntaxError("the response must be one column or call, such as I(a - b)")
+        if any("|" in str(term) and len(term.factors) > 1 for term in sides.rhs):
+            raise SyntaxError("a group-level term can only be added, as in x + (1 | site)")
+    except (FormulaicError, SyntaxError, IndexError) as error:
+        reason = _show(str(error).splitlines()[0])
+        raise ValueError(
+            f"Cannot read the formula {formula[:200]!r} ({reason}). Put a column name that holds "
+            "spaces or symbols between backticks, as in y ~ `net use` + x."
+        ) from None
+
+    terms: dict[Product, list[Product]] = {(): []}
+    for term in sides.rhs:
+        pieces, _, grouping = ":".join(each.expr for each in term.factors).partition("|")
+        by = tuple(grouping.split(":")) if grouping else ()
+        terms.setdefault(by, []).append(tuple(each for each in pieces.split(":") if each != "1"))
+    terms[()].sort(key=bool)  # the intercept comes first
+
+    def columns(products: list[Product]) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(x for term in products for code in term for x in _columns(code)))
+
+    code, _, level = str(next(iter(sides.lhs))).removesuffix("]").partition("[")
+    every = columns([term + by for by in terms for term in terms[by]])
+    label = _show(level).strip("'\"") if level else None
+    return Formula(_show(code), _columns(code), columns(terms[()]), every, code, label, terms)
 
 
-def _columns(terms: list[syntax.Product]) -> tuple[str, ...]:
-    nodes = dict.fromkeys(node for term in terms for node in term)
-    return tuple(dict.fromkeys(name for node in nodes for name in calls.variables(node)))
+def _with_group_intercepts(text: str) -> str:
+    """Write out the intercept that (x | site) implies."""
+    characters, opened = list(text), []
+    for position, character in enumerate(text):
+        if character == "(":
+            opened.append(position)
+        elif character in "|)" and not opened:
+            raise SyntaxError(f"{character} is outside any brackets")
+        elif character == "|" and text[opened[-1] - 1].isalnum():
+            raise SyntaxError("| has no meaning inside a call")
+        elif character == "|":
+            characters[opened[-1]] = "(1 + "
+        elif character == ")":
+            opened.pop()
+    return "".join(characters)
 
 
-def formula_design(formula: syntax.Formula, coder: calls.Coder, fitted: Array) -> Design:
+def changes_scale(formula: str) -> bool:
+    """Say whether the response is a log, a power or the like, so that ratios of it mean nothing."""
+
+    def changes(node: ast.AST) -> bool:
+        if isinstance(node, ast.Compare) or not _columns(ast.unparse(node)):
+            return False
+        if isinstance(node, ast.Call) and _show(node.func).removeprefix("np.") not in _KEEP_UNITS:
+            return True
+        if isinstance(node, ast.BinOp):
+            left, right = (set(_columns(ast.unparse(side))) for side in (node.left, node.right))
+            power = isinstance(node.op, ast.Pow) or (isinstance(node.op, ast.Mult) and left & right)
+            if power or (isinstance(node.op, ast.Div) and not left):
+                return True
+        return any(map(changes, ast.iter_child_nodes(node)))
+
+    return changes(_tree(_hide(formula).partition("~")[0]))
+
+
+class _Coder(ast.NodeTransformer):
+    """Fixes what a formula's factors mean on one table: as the user gave it, and cleaned."""
+
+    def __init__(self, table: pd.DataFrame, data: pd.DataFrame) -> None:
+        self.table, self.data = table, data
+        self.functions: dict[str, Any] = {}
+
+    def factor(self, code: str) -> Factor:
+        """Return a column or a call as a factor."""
+        name, columns = _show(code), _columns(code)
+        if not columns:
+            raise ValueError(f"The term {name!r} uses no column.")
+        if code.isidentifier():
+            return column_factor(self.data, name)
+        try:
+            if code.startswith(("C(", "S(", "T(")):
+                return self._coded(code)
+            source = self._source(code)
+            values = source(self.data)
+        except (ArithmeticError, IndexError, SyntaxError, TypeError, ValueError) as error:
+            advice = ""
+            for column in self.data[list(columns)].select_dtypes("category"):
+                kind = "an ordered" if tables.is_ordered(self.data[column]) else "a"
+                advice = f" Column {column!r} is {kind} category: compare it with a label by ==."
+            reason = _show(str(error)).rstrip(".")
+            raise TableError(f"Cannot compute the term {name!r}: {reason}.{advice}") from None
+        if values.dtype.kind not in "fiub":
+            return self.categories(code)
+        undefined = code.partition("(")[0] in _LEARNED and not np.isfinite(values).all()
+        if undefined and (self.data[list(columns)].nunique() == 1).all():
+            return replace(column_factor(self.data, columns[0]), name=name)  # scale(a constant)
+        width = values.size // len(values)
+        return Factor(name, columns, source, range(width) if width > 1 else ())
+
+    def categories(self, code: str) -> Categories:
+        """Take the values of a column or a call as labels, even if they are numbers."""
+        if code.startswith(("C(", "S(", "T(")):
+            return self._coded(code)
+        name, source = _show(code), self._source(code)
+        codes, levels = pd.factorize(source(self.data), sort=True)
+        spellings = levels.tolist()
+        if code.isidentifier() and not isinstance(levels, pd.Categorical):
+            written = tables.column(self.table, name).iloc[np.unique(codes, return_index=True)[1]]
+            spellings = [each.strip() if isinstance(each, str) else each for each in written]
+        elif isinstance(_tree(code), ast.Compare):
+            spellings = [bool(level) for level in spellings]
+        return Categories(name, _columns(code), source, spellings, levels=pd.Index(levels.tolist()))
+
+    def _coded(self, code: str) -> Categories:
+        """Read C(g), C(g, Sum) or C(g, Treatment("b")), or the short forms S(g) and T(g, "b")."""
+        values, *options = _arguments(_tree(code))
+        categories, coding = self.categories(ast.unparse(values)), _CODINGS[code[0]]
+        if code[0] == "C" and len(options) == 1:
+            coding, options = _show(options[0]).partition("(")[0], _arguments(options[0])
+        if coding not in ("Treatment", "Sum") or len(options) > 1:
+            raise ValueError('write C(g), C(g, Sum) or C(g, Treatment("reference label"))')
+        reference = len(categories.tags) - 1 if coding == "Sum" else 0
+        if options:
+            label = ast.literal_eval(self.visit(options[0]))
+            reference = tables.find_label(label, categories.tags, categories.name)
+        sums = coding == "Sum"
+        return replace(categories, name=_show(code), reference=reference, sum_to_zero=sums)
+
+    def _source(self, code: str) -> Callable[[pd.DataFrame], Any]:
+        columns = {each: _show(each) for each in re.findall(r"_name_\w*", code)}
+        return partial(_evaluate, ast.unparse(self.visit(_tree(code))), columns, self.functions)
+
+    def _is_category(self, node: ast.AST) -> bool:
+        named = isinstance(node, ast.Name) and node.id.startswith("_name_")
+        return named and self.data[_show(node)].dtype == "category"
+
+    def generic_visit(self, node: ast.AST) -> ast.AST:
+        """Refuse everything but arithmetic, and the names, comparisons and calls handled below."""
+        if isinstance(node, ast.expr) and not isinstance(node, ast.BinOp | ast.UnaryOp):
+            raise ValueError(f"{_show(node)} has no meaning there")
+        return super().generic_visit(node)
+
+    def visit_Constant(self, node: ast.Constant) -> ast.AST:
+        return node
+
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        return ast.Constant(_show(node)[1:-1]) if node.id.startswith("_label_") else node
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        """Swap a label for the value that it has once cleaned, and make the result 0 or 1."""
+        sides = [self.visit(side) for side in (node.left, *node.comparators)]
+        for column, label in (sides[:2], sides[1::-1]):
+            if isinstance(label, ast.Constant) and isinstance(column, ast.Name):
+                if isinstance(label.value, str) or self._is_category(column):
+                    known = self.categories(column.id)
+                    position = tables.find_label(label.value, known.tags, known.name)
+                    label.value = known.levels.tolist()[position]
+            elif isinstance(label, ast.Constant) and isinstance(label.value, str):
+                raise ValueError("a label can only be compared with a column")
+        return ast.BinOp(ast.Constant(1.0), ast.Mult(), ast.Compare(sides[0], node.ops, sides[1:]))
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        """Allow only the listed functions, and give each use of one its own memory."""
+        name, arguments = ast.unparse(node.func), _arguments(node)
+        if name == "I" and len(arguments) == 1:
+            return self.visit(arguments[0])
+        if name in ("B", "binary"):  # with no value named, Bambi takes the first
+            first = ast.Constant(self.categories(ast.unparse(arguments[0])).levels.tolist()[0])
+            return self.visit(ast.Compare(arguments[0], [ast.Eq()], arguments[1:] or [first]))
+        if name in _LEARNED:
+            function = partial(_LEARNED[name], _state={})
+        elif name.removeprefix("np.") in _NUMPY.split():
+            function = getattr(np, name.removeprefix("np."))
+        elif name == "offset":
+            raise ValueError("use exposure= in place of offset()")
+        else:
+            known = ", ".join(["C", "I", "binary", *_LEARNED, *_NUMPY.split()])
+            raise ValueError(f"it calls an unknown function, {name}. A formula may use {known}")
+        if self._is_category(arguments[0]):
+            raise ValueError(f"{name} needs numbers")
+        alias = f"function{len(self.functions)}"
+        self.functions[alias] = function
+        keywords = [self.visit(each) for each in node.keywords]
+        return ast.Call(ast.Name(alias), [self.visit(each) for each in node.args], keywords)
+
+
+def _arguments(node: ast.AST) -> list[ast.expr]:
+    return [*node.args, *(x.value for x in node.keywords)] if isinstance(node, ast.Call) else []
+
+
+def _evaluate(code: str, columns: dict[str, str], functions: dict, frame: pd.DataFrame) -> Any:
+    """Run code that `_Coder` has checked. It sees its columns and functions, and nothing else."""
+    visible = {stand_in: read(name, frame) for stand_in, name in columns.items()}
+    with np.errstate(all="ignore"):  # the design refuses a value that is not finite, by name
+        values = eval(code, {"__builtins__": {}}, visible | functions)
+    return values if isinstance(values, pd.Categorical) else np.asarray(values)
+
+
+def response_values(formula: Formula, table: pd.DataFrame, data: pd.DataFrame) -> pd.Series:
+    """Return the response as the user wrote it, or computed, and missing where any input is."""
+    if formula.code.isidentifier():
+        return tables.column(table, formula.name)
+    known = data[list(formula.response)].notna().all(axis=1).to_numpy()
+    factor, rows = _Coder(table[known], data[known]).factor(formula.code), data[known]
+    if isinstance(factor, Categories):
+        values = pd.Categorical.from_codes(factor.codes(rows), factor.tags)
+    elif factor.tags:
+        raise TableError(f"The response {factor.name!r} must be one number for each row.")
+    else:
+        values = design.evaluate([(factor,)], rows)[:, 0]
+    return pd.Series(values, rows.index, name=factor.name).reindex(data.index)
+
+
+def formula_design(
+    formula: Formula, table: pd.DataFrame, data: pd.DataFrame, fitted: Array
+) -> Design:
     """Fix a formula's coding on a table, of which the ``fitted`` rows inform the fit."""
-    if not formula.fixed:
-        raise ValueError("A formula needs a fixed term, such as the intercept.")
+    coder = _Coder(table, data)
     factor = cache(coder.factor)  # a piece is the same factor in every term that holds it
+    coded = {
+        grouping: _choose_dummies([tuple(map(factor, term)) for term in terms])
+        for grouping, terms in formula.terms.items()
+    }
+    fixed, groups = coded.pop(()), []
+    for grouping, terms in coded.items():
+        by = tuple(replace(coder.categories(x), full=True, sum_to_zero=False) for x in grouping)
+        groups += [GroupTerm(term, by) for term in terms]
+    return design.build_design(fixed, data, groups, fitted)
 
-    def coded(terms: list[syntax.Product]) -> list[Factors]:
-        return choose_dummies([tuple(factor(node) for node in term) for term in terms])
 
-    groups = []
-    for grouping, terms in formula.groups.items():
-        by = tuple(cast(Categories, coder.factor(node, categorical=True)) for node in grouping)
-        groups += [GroupTerm(term, by) for term in coded(terms)]
-    return build_design(coded(formula.fixed), coder.data, groups, fitted)
+def _choose_dummies(terms: list[Factors]) -> list[Factors]:
+    """Give a category all of its dummies in each term where no other term stands in for one.
 
-
-@dataclass(frozen=True)
-class BambiResponse:
-    """What a Bambi model was fitted to."""
-
-    name: str
-    y: Array
-    levels: tuple[Any, ...]
-    transformed: bool
-    log_exposure: Array | None  # the sum of the offsets, if there are any
+    In ``x + g:x`` the slope of x is that of g's reference level, so ``g:x`` leaves that level out.
+    In ``g:x`` alone it must not.
+    """
+    coded: dict[Factors, Factors] = {}
+    earlier: dict[frozenset[Factor], list[set[Categories]]] = {}
+    for term in sorted(terms, key=len):
+        categories = {each for each in term if isinstance(each, Categories)}
+        same_numbers = earlier.setdefault(frozenset(term) - categories, [])
+        full: dict[Factor, Factor] = {
+            each: replace(each, full=True)
+            for each in categories
+            if not any(categories - {each} <= other for other in same_numbers)
+        }
+        coded[term] = tuple(full.get(each, each) for each in term)
+        same_numbers.append(categories)
+    return [coded[term] for term in terms]
 
 
 def bambi_rows(model: Any) -> pd.DataFrame:
@@ -82,8 +368,8 @@ def bambi_rows(model: Any) -> pd.DataFrame:
     return model.data.loc[model.data[used].notna().all(axis=1).to_numpy()]
 
 
-def bambi_response(model: Any) -> BambiResponse:
-    """Read a Bambi model's response as Bambi coded it."""
+def bambi_response(model: Any) -> tuple[str, Array, tuple[Any, ...]]:
+    """Return the name, values and any levels of a Bambi model's response, as Bambi coded it."""
     response, rows = model.response_term, bambi_rows(model)
     name, y = response.name, np.asarray(response.data, float)
     labelled = response.term.kind == "categoric"
@@ -102,14 +388,13 @@ def bambi_response(model: Any) -> BambiResponse:
         y = np.unique(y, return_inverse=True)[1].astype(float)
     elif labelled:
         raise ValueError(f"The labelled response {name!r} must be a column. Make it beforehand.")
-    try:
-        transformed = calls.changes_scale(syntax.parse_response(model.formula.main))
-    except SyntaxError:
-        transformed = True
+    return name, y, levels
 
+
+def bambi_exposure(model: Any) -> Array | None:
+    """Return the exposure that a Bambi model's offsets stand for, if it has any."""
     offsets = model.parameters[model.family.likelihood.parent].offset_terms.values()
-    log_exposure = np.sum([np.ravel(term.data) for term in offsets], axis=0) if offsets else None
-    return BambiResponse(name, y, levels, transformed, log_exposure)
+    return np.exp(sum(np.ravel(term.data) for term in offsets)) if offsets else None
 
 
 def bambi_variables(model: Any) -> tuple[str, ...]:
@@ -121,13 +406,7 @@ def bambi_variables(model: Any) -> tuple[str, ...]:
 
 
 def bambi_design(model: Any, parameter: str) -> Design:
-    """Return the design of one of a Bambi model's parameters, with all of Bambi's columns.
-
-    Raises
-    ------
-    ValueError
-        If a term cannot be rebuilt for other rows as it was fitted.
-    """
+    """Return the design of one of a Bambi model's parameters, with all of Bambi's columns."""
     modelled = model.conditional_parameters
     part = modelled[choose(parameter, modelled, "modelled parameter")]
     if part.hsgp_terms or (part.offset_terms and parameter != model.family.likelihood.parent):
@@ -139,9 +418,9 @@ def bambi_design(model: Any, parameter: str) -> Design:
     for term in _group_terms(part):
         by = tuple(_grouping(each, rows) for each in term.factor.components)
         group = GroupTerm(_reuse(term.expr, rows), by)
-        check_rebuilt(term.name, group.codes(rows), term.factor.data.argmax(axis=1))
+        design.check_rebuilt(term.name, group.codes(rows), term.factor.data.argmax(axis=1))
         groups.append(group)
-    return build_design(terms, rows, groups, drop=False)
+    return design.build_design(terms, rows, groups)
 
 
 def _fixed_terms(part: Any) -> list[Any]:
@@ -153,48 +432,44 @@ def _group_terms(part: Any) -> list[Any]:
     return list(part.design.group.terms.values()) if part.design.group else []
 
 
-@dataclass(frozen=True, eq=False)
-class _Reused:
-    """The source that asks one of Bambi's components for its columns."""
-
-    component: Any
-    every_level: pd.DataFrame | None  # added and removed again, as C() refuses rows that lack one
-
-    def __call__(self, frame: pd.DataFrame) -> Array:
-        if self.every_level is None:
-            return self.component.eval_new_data(frame)
-        padded = pd.concat([frame[self.every_level.columns], self.every_level], ignore_index=True)
-        return self.component.eval_new_data(padded)[: len(frame)]
+def _ask(component: Any, every_level: pd.DataFrame | None, frame: pd.DataFrame) -> Array:
+    """Ask a component of Bambi's for its columns. C() refuses rows that lack a level, so pad."""
+    if every_level is None:
+        return component.eval_new_data(frame)
+    padded = pd.concat([frame[every_level.columns], every_level], ignore_index=True)
+    return component.eval_new_data(padded)[: len(frame)]
 
 
 def _reuse(term: Any, rows: pd.DataFrame) -> Factors:
     """Wrap one of Bambi's terms, having checked that it codes other rows as it did these."""
     factors = []
     for component in getattr(term, "components", []):  # the intercept has none
-        variables = tuple(name for name in sorted(component.var_names) if name in rows)
+        columns = tuple(name for name in sorted(component.var_names) if name in rows)
         discrete = component.kind == "categoric"
         every_level = None
         if discrete and component.name.startswith(("C(", "S(", "T(")):
             examples = np.unique(component.value, axis=0, return_index=True)[1]
-            every_level = rows[list(variables)].take(examples)
-        source = _Reused(component, every_level)
-        factors.append(Numbers(component.name, variables, source, component.labels, discrete))
+            every_level = rows[list(columns)].take(examples)
+        source = partial(_ask, component, every_level)
+        tags = [x[len(component.name) + 1 : -1] for x in component.labels if x != component.name]
+        factors.append(Factor(component.name, columns, source, tags, discrete))
 
     # A term such as x - np.mean(x) or x > np.median(x) shows itself on a subset, or on a lone row.
     fitted = np.asarray(term.data, float).reshape(len(rows), -1)
-    sample, totals = spaced_rows(len(rows)), fitted.sum(axis=1)
+    sample, totals = design.spaced_rows(len(rows)), fitted.sum(axis=1)
     for subset in (sample, sample[::2], [totals.argmin()], [totals.argmax()]):
         try:
-            rebuilt = multiply(tuple(factors), rows.take(subset))
+            rebuilt = design.multiply(tuple(factors), rows.take(subset))
         except (IndexError, KeyError, TypeError, ValueError):
             rebuilt = None
-        check_rebuilt(term.name, rebuilt, fitted[subset])
+        design.check_rebuilt(term.name, rebuilt, fitted[subset])
     return tuple(factors)
 
 
 def _grouping(component: Any, rows: pd.DataFrame) -> Categories:
-    variables = tuple(name for name in sorted(component.var_names) if name in rows)
+    columns = tuple(name for name in sorted(component.var_names) if name in rows)
     levels = pd.Index(component.levels)
-    if len(variables) != 1 or not rows[variables[0]].isin(levels).all():
+    if len(columns) != 1 or not rows[columns[0]].isin(levels).all():
         raise ValueError(f"The grouping {component.name!r} must be a column. Make it beforehand.")
-    return Categories(component.name, variables, Column(variables[0]), levels, component.levels)
+    source = partial(read, columns[0])
+    return Categories(component.name, columns, source, component.levels, levels=levels, full=True)

@@ -11,12 +11,14 @@ from bci_helpers.core import tables
 from bci_helpers.core.blocks import Array
 from bci_helpers.core.limits import MAX_LEVELS
 from bci_helpers.errors import TableError, choose, listing
-from bci_helpers.models import calls, factors, formulas, syntax
+from bci_helpers.models import formulas
 from bci_helpers.models.design import Design, Factors, build_design
+from bci_helpers.models.factors import column_factor
 from bci_helpers.models.formulas import bambi_design
-from bci_helpers.models.redundancy import find_copies
 
 __all__ = ["Problem", "bambi_design", "bambi_problem", "column_problem", "curved", "read_problem"]
+
+COPY_CORRELATION = 1 - 1e-7  # above this, two columns differ only in units, origin and rounding
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -67,51 +69,37 @@ def read_problem(
 ) -> Problem:
     """Read a formula and the columns that it names.
 
-    Parameters
-    ----------
-    formula : str
-        As in Bambi.
-    table : DataFrame
-        The user's table.
-    treated : optional
-        The value of a two-valued response that counts as 1.
-    labelled : bool
-        Take even a numeric response's values as labels.
-    exposure, weights : str, optional
-        The columns of time at risk and of sampling weights.
-    gaps : bool
-        Let the response, but no predictor, be missing.
+    ``treated`` is the value of a two-valued response that counts as 1, ``labelled`` takes even
+    numbers as labels, and ``gaps`` lets the response, but no predictor, be missing.
     """
-    parsed = syntax.parse(formula)
-    used = formulas.formula_variables(parsed)
+    used = formulas.variables(formula)
 
     # A change score may have its baseline as a predictor, so long as some column is its own.
     own = [name for name in used.response if name not in used.predictors]
     if used.response and not own:
         tables.check_roles(used.predictors, response=used.response[0])
     data = tables.clean_table(table, [*own, *used.predictors], used.fixed, outcomes=own, gaps=gaps)
-    coder = calls.Coder(table, data)
 
-    values = _response_values(parsed.response, coder)
-    treated = parsed.level if treated is None else treated  # y["yes"] ~ x says it too
+    values = formulas.response_values(used, table, data)
+    treated = used.level if treated is None else treated  # y["yes"] ~ x says it too
     if _holds_labels(values) or labelled or treated is not None:
         y, levels, ordered = _read_labels(values, treated, labelled)
     else:
-        numbers = data[values.name] if parsed.response.kind == "name" else values
+        numbers = data[values.name] if used.response == (used.name,) else values
         y, levels, ordered = numbers.to_numpy(), (), False
 
     row_weights = tables.read_weights(table, weights)
     return Problem(
         formula=formula,
-        design=formulas.formula_design(parsed, coder, _fitted_rows(values.name, y, row_weights)),
+        design=formulas.formula_design(used, table, data, _fitted_rows(used.name, y, row_weights)),
         table=table,
         data=data,
         predictors=used.predictors,
-        response=str(parsed.response),
+        response=used.name,
         y=y,
         levels=levels,
         ordered=ordered,
-        transformed=calls.changes_scale(parsed.response),
+        transformed=formulas.changes_scale(formula),
         exposure=tables.read_exposure(table, exposure),
         exposure_name=exposure,
         weights=row_weights,
@@ -136,37 +124,16 @@ def column_problem(
 ) -> Problem:
     """Build a regression on columns, which may have any names, as no formula is read.
 
-    Parameters
-    ----------
-    data : DataFrame
-        Cleaned columns: floats and categoricals.
-    covariates : sequence
-        The columns to adjust for.
-    response, y, levels
-        The response's name, its values (NaN where missing), and the labels that they stand for.
-    treatment : optional
-        A column of 0 and 1, or a categorical whose first level is the control.
-    crossed : collection
-        The covariates with which the treatment's effect may vary.
-    spline_df : int
-        The number of columns in the piecewise-linear spline that each `curved` covariate gets.
-    exposure, weights : array, optional
-        Each row's time at risk and sampling weight.
-    exposure_name, weights_name : str, optional
-        Their names, for reports.
+    ``data`` is cleaned, and a categorical ``treatment`` has its control first. The effect may vary
+    with the ``crossed`` covariates. Each `curved` covariate gets a spline of ``spline_df`` columns.
     """
     y = np.asarray(y, float)
     weights = np.ones(len(data)) if weights is None else np.asarray(weights, float)
-    with_spline = set(curved(data, covariates, spline_df))
-    coded = {
-        name: _spline(data, name, spline_df)
-        if name in with_spline
-        else factors.column_factor(data, name)
-        for name in covariates
-    }
+    sizes = dict.fromkeys(curved(data, covariates, spline_df), spline_df)
+    coded = {name: column_factor(data, name, sizes.get(name, 0)) for name in covariates}
     main: list[Factors] = [(factor,) for factor in coded.values()]
     if treatment is not None:
-        arms = factors.column_factor(data, treatment)
+        arms = column_factor(data, treatment)
         products = [(arms, coded[choose(name, coded, "covariate")]) for name in crossed]
         main = [(arms,), *main, *products]
     design = build_design([(), *main], data, fitted=_fitted_rows(response, y, weights))
@@ -195,56 +162,33 @@ def curved(data: pd.DataFrame, covariates: Sequence[Hashable], spline_df: int) -
         return []
     numeric = [name for name in covariates if data[name].dtype != "category"]
     varied = [name for name in numeric if data[name].nunique() > 2 * spline_df]
-    repeats = find_copies([data[name].to_numpy(float) for name in varied])
-    return [name for position, name in enumerate(varied) if position not in repeats]
+    if len(varied) < 2:
+        return varied
+    correlations = np.corrcoef([data[name].to_numpy(float) for name in varied])
+    copies = np.tril(np.abs(correlations) > COPY_CORRELATION, k=-1).any(axis=1)
+    return [name for name, copy in zip(varied, copies, strict=True) if not copy]
 
 
 def bambi_problem(model: Any) -> Problem:
     """Read the rows, response and design of a `bambi.Model`, all coded as Bambi coded them."""
     table = tables.as_frame(formulas.bambi_rows(model))
-    response = formulas.bambi_response(model)
-    log_exposure = response.log_exposure
+    response, y, levels = formulas.bambi_response(model)
+    exposure = formulas.bambi_exposure(model)
     return Problem(
         formula=model.formula.main,
         design=bambi_design(model, model.family.likelihood.parent),
         table=table,
         data=table.reset_index(drop=True),
         predictors=formulas.bambi_variables(model),
-        response=response.name,
-        y=response.y,
-        levels=response.levels,
-        ordered=bool(response.levels) and tables.is_ordered(table[response.name]),
-        transformed=response.transformed,
-        exposure=np.ones(len(table)) if log_exposure is None else np.exp(log_exposure),
-        exposure_name=None if log_exposure is None else "exposure",
+        response=response,
+        y=y,
+        levels=levels,
+        ordered=bool(levels) and tables.is_ordered(table[response]),
+        transformed=formulas.changes_scale(model.formula.main),
+        exposure=np.ones(len(table)) if exposure is None else exposure,
+        exposure_name=None if exposure is None else "exposure",
         weights=np.ones(len(table)),
     )
-
-
-def _spline(data: pd.DataFrame, name: Hashable, df: int) -> factors.Numbers:
-    # Piecewise linear, because a cubic's tails swing wildly where only one arm has rows.
-    basis = factors.Spline.learn(data[name].to_numpy(), df, degree=1)
-    source = factors.Apply(basis, (factors.Column(name),))
-    title = f"bs({name}, df={df}, degree=1)"
-    return factors.Numbers(title, (name,), source, factors.number_labels(title, df))
-
-
-def _response_values(response: syntax.Node, coder: calls.Coder) -> pd.Series:
-    """Return the response as the user wrote it, or computed, and missing where any input is."""
-    if response.kind == "name":
-        return tables.column(coder.table, response.text)
-    factor = coder.factor(response)
-    missing = coder.data[list(factor.variables)].isna().any(axis=1).to_numpy()
-    if isinstance(factor, factors.Categories):
-        codes = np.full(len(missing), -1)
-        codes[~missing] = factor.codes(coder.data[~missing])
-        return pd.Series(pd.Categorical.from_codes(codes, factor.spellings), name=factor.name)
-    if len(factor.labels) > 1:
-        raise TableError(f"The response {factor.name!r} must be one number for each row.")
-    y = factor(coder.data)[:, 0]
-    if count := (~np.isfinite(y) & ~missing).sum():
-        raise TableError(f"The term {factor.name!r} is missing or infinite in {count:,} rows.")
-    return pd.Series(np.where(missing, np.nan, y), name=factor.name)
 
 
 def _holds_labels(values: pd.Series) -> bool:

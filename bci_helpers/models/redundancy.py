@@ -25,9 +25,8 @@ def independent_columns(matrix: Array, intercept: bool = True) -> tuple[Array, A
         The positions of those columns X, and the R of X = ZR, where the columns of Z are
         orthogonal with mean square 1.
     """
-    compact = _compress(matrix, intercept)
-    keep, basis = _independent(matrix, compact)
-    return keep, compact if basis is None else np.triu(basis.T @ compact[:, keep])
+    keep, projected = _independent(matrix, intercept)
+    return keep, np.triu(projected[:, keep])
 
 
 def invert(triangle: Array) -> Array:
@@ -42,22 +41,6 @@ def orthogonalise(matrix: Array) -> Array:
     return matrix[:, keep] @ invert(triangle)
 
 
-def find_copies(columns: list[Array]) -> set[int]:
-    """Find the columns that repeat an earlier one, apart from units, origin and rounding."""
-    if len(columns) < 2:
-        return set()
-    # The correlations in a few rows rule out nearly every pair, at little cost.
-    step = max(1, len(columns[0]) // 200)
-    with np.errstate(all="ignore"):
-        correlations = np.corrcoef([values[::step] for values in columns])
-    copies = set()
-    for later, earlier in np.argwhere(np.tril(np.abs(correlations) > 1 - CLEARLY_NEW, k=-1)):
-        trio = np.column_stack([np.ones(len(columns[0])), columns[earlier], columns[later]])
-        if 2 not in independent_columns(trio)[0]:
-            copies.add(int(later))
-    return copies
-
-
 @dataclass(frozen=True, eq=False)
 class Redundancy:
     """How the redundant columns followed from the others, in the fitted rows."""
@@ -70,15 +53,12 @@ class Redundancy:
     @classmethod
     def find(cls, matrix: Array, intercept: bool) -> "Redundancy":
         """Sort the columns of a fitted matrix into independent and redundant ones."""
-        compact = _compress(matrix, intercept) if matrix.size else np.empty((0, 0))
-        keep, basis = _independent(matrix, compact)
-        if basis is None:
-            return cls(keep, np.empty(0, int), np.empty((len(keep), 0)), np.empty(0))
-        dropped = np.setdiff1d(np.arange(matrix.shape[1]), keep)
+        keep, projected = _independent(matrix, intercept)
+        dropped = np.delete(np.arange(matrix.shape[1]), keep)
         recipes = -np.eye(matrix.shape[1])[:, dropped]
-        projected = basis.T @ compact
-        recipes[keep] = solve_triangular(projected[:, keep], projected[:, dropped])
-        rounding = DOUBLE_ROUNDING * np.linalg.norm(compact, axis=0) @ np.abs(recipes)
+        if len(dropped):
+            recipes[keep] = solve_triangular(projected[:, keep], projected[:, dropped])
+        rounding = DOUBLE_ROUNDING * np.linalg.norm(projected, axis=0) @ np.abs(recipes)
         return cls(keep, dropped, recipes, 100 * np.abs(matrix @ recipes).max(axis=0) + rounding)
 
     def broken_in(self, matrix: Array) -> Array:
@@ -99,12 +79,13 @@ def _compress(matrix: Array, intercept: bool) -> Array:
     return compact
 
 
-def _independent(matrix: Array, compact: Array) -> tuple[Array, Array | None]:
-    """Return the independent columns, and a basis for them unless that is plainly all of them."""
+def _independent(matrix: Array, intercept: bool) -> tuple[Array, Array]:
+    """Return the independent columns, and every column in an orthogonal basis for those."""
+    compact = _compress(matrix, intercept) if matrix.size else np.empty((0, 0))
     height, width = compact.shape
     sizes = np.linalg.norm(compact, axis=0)
     if height == width and (np.diag(compact) > CLEARLY_NEW * sizes).all():
-        return np.arange(width), None
+        return np.arange(width), compact
 
     @cache
     def is_single(position: int) -> bool:
@@ -143,4 +124,4 @@ def _independent(matrix: Array, compact: Array) -> tuple[Array, Array | None]:
         basis[:, rank] = rest / left_over
         triangle[: rank + 1, rank] = np.append(explained, left_over)
         keep.append(position)
-    return np.array(keep, int), basis[:, : len(keep)]
+    return np.array(keep, int), basis[:, : len(keep)].T @ compact

@@ -8,7 +8,9 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from bci_helpers.errors import TableError
+import bci_helpers as bci
+from bci_helpers.errors import OverlapError, TableError
+from bci_helpers.models.formulas import variables
 from bci_helpers.models.problem import bambi_design, bambi_problem, read_problem
 
 
@@ -80,11 +82,12 @@ def test_predictions_agree_with_statsmodels(start, terms, seed, rows):
         "C(t) * grade + C(site)",
         "(x + z + g) ** 2 - x:z",
         "bs(x,df=5) + t:poly(z, 2) + bs(z, df=3, degree=1)",
-        "center(x) + scale(z) + np.log(z) + {x*z} + I((x + 1) / z) + poly(z, 3, raw=True):t",
+        "center(x) + scale(z) + np.log(z) + {x*z} + I(x + 1 / z) + poly(z, 3, raw=True):t",
         "C(g, Sum) + C(arm, Treatment('placebo')) + T(site, 2)",
         "0 + S(g) + I(smoker == 'Yes') + C(x > 0) + C(smoker):z",
         "t + (1 + t | site) + (0 + g | arm)",
         "t + (x | g:arm)",
+        "t + (0 + np.log(z) | site) + (t * (x + z) | C(arm))",
     ],
 )
 def test_names_and_columns_are_bambis(terms):
@@ -106,6 +109,7 @@ def test_names_and_columns_are_bambis(terms):
         ("C(t):(g + x)", "t * g + t * x"),
         ("0 + (g + x)*t", "g + x + t + g:t + x:t"),
         ("g:arm", "g * arm"),
+        ("(x + t) * (t + x)", "x * t"),
         ("(x + t) * (x + t)", "x * t"),
         ("np.maximum(x, x)", "x"),
     ],
@@ -138,6 +142,11 @@ def test_a_column_may_share_a_name_with_the_syntax(name):
         ('I(grade > "B")', TABLE["grade"] == "A"),
         ('I("B" >= grade)', TABLE["grade"] != "A"),
         ('np.where(smoker == "No", x, 0)', TABLE["x"] * (TABLE["smoker"] == "No")),
+        ("binary(g, 'b')", TABLE["g"] == "b"),
+        ("B(smoker)", TABLE["smoker"] == "No"),
+        ("B(site, 2)", TABLE["site"] == 2),
+        ("I(g != 'a') + log (z)", TABLE["g"] != "a"),
+        ("I(`x` * x)", TABLE["x"] ** 2),
         ("I(-x**2)", -(TABLE["x"] ** 2)),
         ("clip(x, 0, None)", TABLE["x"].clip(lower=0)),
         ("I(x * 1e3)", TABLE["x"] * 1000),
@@ -157,28 +166,32 @@ def test_terms_that_bambi_would_name_alike_are_both_kept():
     [
         ("y ~ tt", "Did you mean 't'"),
         ("y ~ x +", "Cannot read the formula"),
-        ("y ~ x z", "expected the end but found z"),
-        ("y ~ t + x | site", r"expected the end but found \|"),
+        ("y ~ x z", "between `x` and `z`"),
+        ("y ~ t + x | site", "outside any brackets"),
         ("y ~ x**2", r"write I\(x \*\* 2\)"),
-        ("y ~ " + "(" * 2000 + "x" + ")" * 2000, "nested too deeply"),
+        ("y ~ x:(1 | site)", "can only be added"),
+        ("y ~ C(t | x)", "inside a call"),
+        ("y ~ I((x).size)", "has no meaning"),
+        ("y ~ I(x * TABLE)", "Unknown column"),
+        ("y ~ 2:x", "'2' uses no column"),
         ("x + t", "needs a response"),
         ("y ~ y + x", "also among the covariates"),
         ("log(y) ~ y", "also among the covariates"),
         ("y ~ print(x)", "unknown function"),
         ("y ~ np.save(x)", "unknown function"),
         ("y ~ I(x - np.mean(x))", r"'I\(x - np.mean\(x\)\)'.*unknown function, np.mean"),
-        ("y ~ np.maximum(x, z, t)", "takes 2 arguments"),
+        ("y ~ np.maximum(x, z, t)", r"Cannot compute the term 'np.maximum\(x, z, t\)'"),
         ("y ~ log(x)", r"'log\(x\)' is missing or infinite"),
         ("log(x) ~ t", r"'log\(x\)' is missing or infinite"),
         ("y ~ offset(x)", "exposure= in place of offset"),
         ("y ~ C(x)", "too few"),
         ("y ~ bs(x, df=100000)", "The limit is 2,000 columns"),
-        ("y ~ bs(x)", r"as in bs\(x, df=4\)"),
+        ("y ~ bs(x)", r"'bs\(x\)'.*'df'"),
         ("y ~ np.where(g, 1, 0)", "'g' is a category"),
         ("y ~ 0", "needs a fixed term"),
         ('y ~ I(smoker == "Yse")', "Did you mean 'Yes'"),
-        ('y ~ I(t == "Yes")', "Unknown value of 't'"),
-        ('y ~ I(g > "a")', "no declared order"),
+        ('y ~ I(t == "high")', "Unknown value of 't'"),
+        ('y ~ I(g > "a")', "'g' is a category"),
         ("log(grade) ~ x", "'grade' is an ordered category"),
         ("arm ~ x", "treated="),
         ("g['a'] ~ x", "exactly two values"),
@@ -315,3 +328,92 @@ def test_bambis_rows_offset_and_other_parameters():
     assert bambi_design(hurdle, "psi").labels == ["Intercept", "g[b]", "g[c]"]
     assert bambi_problem(hurdle).predictors == ("t", "g")
     assert bambi_problem(bambi_model("np.log(y) ~ t")).transformed
+
+
+def test_variables_are_listed_by_role():
+    used = variables("np.log(y) ~ t * C(g, Sum) + `net use` + (x | site)")
+    assert (used.name, used.response) == ("np.log(y)", ("y",))
+    assert used.fixed == ("t", "g", "net use")
+    assert used.predictors == ("t", "g", "net use", "site", "x")
+
+
+def test_a_label_may_hold_symbols():
+    table = TABLE.assign(g=TABLE["g"].replace("b", "(0, 1] ~ a|b:{c}"))
+    column = matrix("y ~ I(g == '(0, 1] ~ a|b:{c}')", table)[:, 1]
+    np.testing.assert_array_equal(column, TABLE["g"] == "b")
+
+
+def effect_draws(formula, table=TABLE, treatment="t", **options):
+    fit = bci.fit(formula, table, draws=4000, seed=1)
+    return bci.g_computation(fit, treatment, seed=1, **options).draws
+
+
+@pytest.mark.parametrize("name", ["Treatment", "Sum", "C", "I", "np", "Intercept"])
+def test_an_effect_does_not_depend_on_a_columns_name(name):
+    expected = effect_draws("y ~ t * x")
+    covariate = effect_draws(f"y ~ t * {name}", TABLE.rename(columns={"x": name}))
+    treatment = effect_draws(f"y ~ {name} * x", TABLE.rename(columns={"t": name}), name)
+    np.testing.assert_allclose([covariate, treatment], [expected, expected])
+
+
+def test_a_nested_term_gives_the_effect_of_the_crossed_one():
+    table = TABLE.assign(y=TABLE["y"] + (TABLE["arm"] == "drug") * (2 + 3 * TABLE["x"]))
+    nested, crossed = (
+        effect_draws(formula, table, "arm", treated="drug").mean()
+        for formula in ("y ~ arm/x", "y ~ arm * x")
+    )
+    assert nested == pytest.approx(crossed, abs=0.02)
+    assert nested == pytest.approx(2 + 3 * TABLE["x"].mean(), abs=0.2)
+
+
+@pytest.mark.parametrize(
+    ("formula", "beforehand"),
+    [('y ~ t * I(smoker == "Yes")', "y ~ t * smokes"), ("I(y - x) ~ t + x", "change ~ t + x")],
+)
+def test_a_computed_term_gives_the_effect_of_a_column_made_beforehand(formula, beforehand):
+    table = TABLE.assign(smokes=1 * (TABLE["smoker"] == "Yes"), change=TABLE["y"] - TABLE["x"])
+    np.testing.assert_allclose(effect_draws(formula, table), effect_draws(beforehand, table))
+
+
+def test_a_fitted_cubic_in_years_predicts_the_cubic():
+    year = 2016 + np.arange(len(TABLE)) % 6
+    truth = (year - 2018.5) ** 3
+    table = TABLE.assign(year=year, y=truth + TABLE["x"] / 10)
+    fit = bci.fit("y ~ year + I(year**2) + I(year**3)", table, seed=1)
+    np.testing.assert_allclose(fit.predict(table[:6]).mean(axis=0), truth[:6], atol=0.1)
+
+
+def test_no_effect_is_invented_for_a_level_with_one_arm():
+    table = TABLE[(TABLE["g"] != "b") | (TABLE["t"] == 0)]
+    with pytest.raises(OverlapError, match="'g' is 'b'"):
+        effect_draws("y ~ t * g", table)
+
+
+def test_a_measurement_with_a_value_label_is_refused():
+    ages = ["90 or older", *(20 + np.arange(1, len(TABLE)) % 70).tolist()]
+    with pytest.raises(TableError, match="read_stata"):
+        bci.fit("y ~ t + age", TABLE.assign(age=pd.Categorical(ages)))
+
+
+@pytest.mark.parametrize(
+    ("formula", "message"),
+    [("y ~ t + I(x - np.mean(x))", "cannot be rebuilt"), ("weighted(y, z) ~ t", "not one number")],
+)
+def test_from_bambi_refuses_what_it_would_misread(formula, message):
+    with pytest.raises(ValueError, match=message):
+        bci.from_bambi(bambi_model(formula), {"posterior": None})
+
+
+def test_from_bambi_predicts_new_rows_with_the_fitted_centre():
+    import xarray
+
+    rng = np.random.default_rng(0)
+    names = ["Intercept", "t", "center(x)", "sigma"]
+    draws = {name: rng.uniform(1, 2, (2, 500)) for name in names}
+    posterior = xarray.Dataset({name: (("chain", "draw"), each) for name, each in draws.items()})
+    stats = xarray.Dataset({"diverging": (("chain", "draw"), np.zeros((2, 500), bool))})
+    idata = xarray.DataTree.from_dict({"posterior": posterior, "sample_stats": stats})
+    fit = bci.from_bambi(bambi_model("y ~ t + center(x)"), idata)
+    columns = np.array([np.ones(len(TABLE)), TABLE["t"], TABLE["x"] - TABLE["x"].mean()])
+    expected = np.column_stack([draws[name].ravel() for name in names[:3]]) @ columns
+    np.testing.assert_allclose(fit.predict(TABLE[:3]), expected[:, :3])
