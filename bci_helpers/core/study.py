@@ -79,6 +79,12 @@ class Study:
         """The exposure in the same unit, so that a row's residual is ``y − mean × time``."""
         return self.exposure.values / self.expected_exposure
 
+    @property
+    def assigned_by_cluster(self) -> bool:
+        """Whether there are clusters, each wholly in one arm."""
+        arms = pd.Series(self.arm.values).groupby(self.cluster.values)
+        return self.cluster.given and bool(arms.nunique().max() == 1)
+
     def by_cell(self, values: Array) -> Array:
         """Add up one value for each row, into subgroups × arms."""
         return np.bincount(self.cell, values, np.prod(self.shape)).reshape(self.shape)

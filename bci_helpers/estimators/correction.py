@@ -1,5 +1,6 @@
 """The one-step correction, which makes any pair of models doubly robust."""
 
+from dataclasses import replace
 from math import ceil
 from typing import Any
 
@@ -165,6 +166,9 @@ def correct_predictions(
     share, final = sampling * estimand.share(arm, weights), sampling * followed * weights
     check_collapse(study, estimand, final)
     evidence = Evidence.weigh(study, estimand, final, outcomes.means[np.arange(len(arm)), arm])
+    if outcomes.shares and study.assigned_by_cluster:
+        # A cluster's residual from the other folds is already as large as it should be.
+        evidence = replace(evidence, inflation=np.ones_like(evidence.inflation))
 
     def adjustment(means: Array) -> Array:
         return evidence.adjustment(held_sums(study, estimand, means, share, final))
