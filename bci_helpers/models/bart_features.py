@@ -41,10 +41,11 @@ class Features:
         is_score = (np.arange(len(varying)) >= len(varying) - scores)[varying]
         columns = columns[:, varying]
         treatment = np.zeros(columns.shape[1], bool)
-        for arm in range(scores + 1) if propensity is not None else ():
-            assert propensity is not None
-            matches = ((propensity.problem.y[fitted] == arm) == columns.T).all(axis=1) & ~is_score
-            treatment[np.flatnonzero(matches)[: int(treatment.sum() < scores)]] = True
+        if propensity is not None:
+            for arm in range(scores + 1):  # one column for each arm but one
+                marks = ((propensity.problem.y[fitted] == arm) == columns.T).all(axis=1)
+                if (marks := marks & ~is_score).any() and treatment.sum() < scores:
+                    treatment[marks.argmax()] = True
         grid = np.linspace(0, 1, RANK_GRID)
         cuts = [np.unique(np.quantile(each, grid, method="lower")) for each in columns.T]
         others = columns[:, ~treatment]

@@ -190,15 +190,14 @@ class Fit(ABC):
             return from_dict({"posterior": draws})
 
     def __repr__(self) -> str:
-        problem = self.problem
-        gaps = (~problem.observed).sum()
-        return (
-            f"Fit of {self.formula}\n{self.description}, {problem.observed.sum():,} rows"
-            + f" (and {gaps:,} with no response)" * bool(gaps)
-            + f", {self.n_draws:,} draws, engine {self.engine!r}"
-            + f"\nWeighted by {problem.weights_name}: a quasi-posterior"
-            * bool(problem.weights_name)
-        )
+        observed, weights = self.problem.observed, self.problem.weights_name
+        rows = f"{observed.sum():,} rows"
+        if not observed.all():
+            rows += f" (and {(~observed).sum():,} with no response)"
+        text = f"{self.description}, {rows}, {self.n_draws:,} draws, engine {self.engine!r}"
+        if weights is not None:
+            text += f"\nWeighted by {weights}: a quasi-posterior"
+        return f"Fit of {self.formula}\n{text}"
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -44,7 +44,7 @@ def as_dataset(ranks: Array) -> stochtree.Dataset:
 class Sampler:
     """What the chains share. ``y`` is 0/1 or standardised, with variance σ² / ``weights``.
 
-    The weights add up to the number of rows that the data are worth.
+    The weights add up to the effective number of rows.
     """
 
     def __init__(

@@ -88,8 +88,8 @@ class GLM:
 def read_rows(problem: Problem) -> tuple[Rows, Array]:
     """Return the rows to be fitted and the R of X = ZR, where Z's weighted mean square is I."""
     fitted = problem.observed & (problem.weights > 0)
-    matrix, design = problem.design.fixed(problem.data), problem.design
-    matrix = matrix if fitted.all() else matrix[fitted]
+    part = slice(None) if fitted.all() else fitted  # a slice copies nothing
+    matrix, design = problem.design.fixed(problem.data)[part], problem.design
     keep, triangle = independent_columns(matrix, "Intercept" in design.terms)
     if len(keep) < matrix.shape[1]:
         lost = np.delete(design.labels[: matrix.shape[1]], keep).tolist()
@@ -99,16 +99,14 @@ def read_rows(problem: Problem) -> tuple[Rows, Array]:
         )
     if unseen := [x for code, x in enumerate(problem.levels) if code not in problem.y[fitted]]:
         raise TableError(f"No fitted row has {problem.response!r} equal to {listing(unseen)}.")
-    matrix = matrix @ invert(triangle)
-    weights = problem.weights[fitted] / problem.weights[fitted].max()
-    weights *= weights.sum() / (weights @ weights)  # they now add up to their effective size
-    if np.ptp(weights):
+    matrix, weights = matrix @ invert(triangle), problem.weights[part]
+    if (weights != 1).any():
+        weights = weights / weights.max()
+        weights *= weights.sum() / (weights @ weights)  # they now add up to their effective size
         factor = np.linalg.cholesky((matrix.T * weights) @ matrix / weights.sum()).T
         matrix, triangle = matrix @ invert(factor), factor @ triangle
-    rows = Rows(
-        matrix, problem.y[fitted], problem.exposure[fitted], weights, np.flatnonzero(fitted)
-    )
-    return rows, triangle
+    index = np.flatnonzero(fitted).astype(np.int32)
+    return Rows(matrix, problem.y[part], problem.exposure[part], weights, index), triangle
 
 
 def specify(
@@ -173,13 +171,13 @@ def _half_events(problem: Problem, family: Family, rows: Rows) -> tuple[Rows, li
     A wide normal prior on the log odds puts most of its mass on risks that are all but zero, so a
     category with no events would seem certainly safe. Also returns each added row's category.
     """
-    responses, sparse = family.half_events(rows), {}
+    responses, discrete, sparse = family.half_events(rows), problem.design.discrete, {}
     for name in problem.design.fixed_variables if responses else ():
-        values = problem.data[name]
-        discrete = values.dtype == "category" or name in problem.design.discrete
-        if not discrete and (len(set(values.iloc[:20])) > 2 or values.nunique() > 2):
+        values = problem.data[name].array
+        is_number = name not in discrete and values.dtype != "category"
+        if is_number and (len(set(np.asarray(values[:20]))) > 2 or len(values.unique()) > 2):
             continue
-        codes, labels = pd.factorize(values.iloc[rows.index])
+        codes, labels = pd.factorize(values[rows.index])
         fewest = np.min([np.bincount(codes, counts) for counts in responses.values()], axis=0)
         for code in np.flatnonzero(fewest < FEW_EVENTS) if len(labels) > 1 else ():
             members = np.flatnonzero(codes == code)
@@ -232,6 +230,12 @@ def _split(
             f"{family.dispersion}. Use a column of a few groups for dispersion_by=."
         )
     own, theirs = codes[rows.index], np.array([np.bincount(codes[x]).argmax() for x in categories])
+    for code in np.unique(own) if family.conjugate and hasattr(prior, "args") else ():
+        if np.ptp(rows.y[own == code]) == 0:
+            raise TableError(
+                f"{problem.response!r} has only one value where {by!r} is {labels[code]!r}, so "
+                "those rows cannot have their own sigma. Leave out dispersion_by=."
+            )
     return [
         Part(
             rows[own == code].joined(added[theirs == code]), f"{family.dispersion}[{label}]", prior

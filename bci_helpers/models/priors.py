@@ -103,11 +103,13 @@ class PriorBuilder:
 
 def fences(values: Array) -> tuple[float, float]:
     """Return bounds that tame a column whose SD a few far-out values dominate, or else ±∞."""
-    low, high = np.quantile(values, [0.25, 0.75])
-    if low == high:  # mostly one value, such as zero
-        low, high = np.quantile(np.unique(values), [0.25, 0.75])
+    ordered = np.sort(values)
+    if ordered[len(ordered) // 4] == ordered[-1 - len(ordered) // 4]:  # mostly one value, as zero
+        ordered = np.unique(ordered)
+    low, high = ordered[len(ordered) // 4], ordered[-1 - len(ordered) // 4]
     bounds = low - FAR_OUT * (high - low), high + FAR_OUT * (high - low)
-    dominated = values.std() > DOMINANT * np.clip(values, *bounds).std()
+    beyond = ordered[0] < bounds[0] or ordered[-1] > bounds[1]
+    dominated = beyond and values.std() > DOMINANT * np.clip(values, *bounds).std()
     return bounds if dominated else (-np.inf, np.inf)
 
 
@@ -118,18 +120,21 @@ def typical_spread(problem: Problem, fitted: Any, to_raw: Array) -> Array:
     The predictors are winsorised, not Z's columns, so that origins and reference levels still do
     not matter. A spline's columns are bounded already.
     """
-    design, tamed = problem.design, {}
+    design, discrete, tamed = problem.design, problem.design.discrete, {}
     splines = " ".join(name for name in design.terms if "bs(" in name)
     for name in design.fixed_variables:
-        values = problem.data[name]
-        if values.dtype == float and name not in design.discrete and f"bs({name}," not in splines:
-            bounds = fences(values.to_numpy()[fitted])
-            if np.isfinite(bounds[0]):
-                tamed[name] = values.clip(*bounds)
+        if name in discrete or f"bs({name}," in splines:
+            continue
+        values = problem.data[name].to_numpy()
+        if values.dtype == float and np.isfinite((bounds := fences(values[fitted]))[0]):
+            tamed[name] = values.clip(*bounds)
     identity = np.eye(len(to_raw))
     if not tamed:
         return identity
-    matrix = design.fixed(problem.data.assign(**tamed))[fitted] @ to_raw
+    data = problem.data.copy(deep=False)
+    for name, values in tamed.items():
+        data[name] = values
+    matrix = design.fixed(data)[fitted] @ to_raw
     floor = 1e-6 * identity  # keeps the prior proper for a column that only far-out rows use
     return np.linalg.cholesky(matrix.T @ matrix / len(matrix) + floor).T
 
