@@ -75,8 +75,9 @@ def estimate(
         - ``"one_step"``: the stack, for both.
         - ``"balanced_bootstrap"``: additive splines, as flexible as still lets the arms balance.
         - ``"g_computation"``, ``"iptw"``, ``"liao_zigler"``, ``"entropic_tilting"``: linear in
-          the covariates, with each arm's outcome given its own slopes and spread. Values far
-          beyond the rest of a column get a slope of their own.
+          the covariates. Each arm's outcome gets its own spread and, unless it has under ten
+          events for each, its own slopes. Values far beyond the rest of a column get a slope of
+          their own.
     estimand : {"ate", "att", "atc", "ato"}
         Whom to average over: everyone, the treated, the untreated, or the overlap population.
         With several arms, each arm's ATT is over its own rows.

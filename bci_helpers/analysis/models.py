@@ -19,6 +19,7 @@ from bci_helpers.models.fitting import fit_problem
 from bci_helpers.models.problem import Problem, column_problem, read_problem
 
 FAR = 3  # a value is far out if it lies this many 5%-to-95% ranges beyond that range
+EVENTS_PER_SLOPE = 10  # the usual rule for a logistic regression
 WITH_SPREAD = ("gaussian", "negativebinomial", "gamma", "hurdle_gamma")
 
 
@@ -54,7 +55,8 @@ class Models:
             options = {"exposure": study.exposure.name, "labelled": bool(self.rows.levels)}
             return self._read(role, **options, gaps=True)
         data, beyond = self.columns
-        varying = [name for name in self.listed if self._seen_in_every_arm(name)] if crossed else []
+        varying = [name for name in self.listed if crossed and self._seen_in_every_arm(name)]
+        varying = varying if self._has_events_for(varying) else []
         self.used[role] = Used(
             _form(spline_df) + ", with slopes by arm" * bool(varying), self.listed
         )
@@ -164,6 +166,19 @@ class Models:
         needed = values.nunique() if values.dtype == "category" else 2
         seen = values[study.observed].groupby(study.arm.values[study.observed]).nunique()
         return bool(seen.min() >= needed)
+
+    def _has_events_for(self, names: list[Any]) -> bool:
+        """Say whether each arm has enough events to give these covariates slopes of their own."""
+        if self.link == "identity":
+            return True
+        study, data = self.study, self.columns[0]
+        events = study.by_cell(study.y > 0).sum(axis=0)
+        if self.family == "bernoulli":  # the rarer of the two outcomes is what counts
+            events = np.minimum(events, study.by_cell(study.observed).sum(axis=0) - events)
+        slopes = sum(
+            data[name].nunique() - 1 if data[name].dtype == "category" else 1 for name in names
+        )
+        return bool(events.min() >= EVENTS_PER_SLOPE * slopes)
 
     def _suitable_family(self, contrast: str) -> str:
         study = self.study

@@ -167,8 +167,8 @@ def correct_predictions(
     check_collapse(study, estimand, final)
     evidence = Evidence.weigh(study, estimand, final, outcomes.means[np.arange(len(arm)), arm])
     if outcomes.shares and study.assigned_by_cluster:
-        # A cluster's residual from the other folds is already as large as it should be.
-        evidence = replace(evidence, inflation=np.ones_like(evidence.inflation))
+        # A cluster's residual from the other folds already makes up part of the shortfall.
+        evidence = replace(evidence, inflation=np.sqrt(evidence.inflation))
 
     def adjustment(means: Array) -> Array:
         return evidence.adjustment(held_sums(study, estimand, means, share, final))
