@@ -72,10 +72,9 @@ def test_clusters_give_the_insurance_experiments_standard_error():
     data = causaldata.social_insure.load_pandas().data
     roles = {"treatment": "default", "outcome": "takeup_survey", "randomised": True}
     ignored, allowed = (run(data, "iptw", [], cluster=c, **roles) for c in (None, "address"))
-    assert (allowed.mean, ignored.diagnostics["se_least_squares"]) == pytest.approx(
-        (0.1056, 0.0265), abs=5e-5
-    )
-    assert allowed.sd == pytest.approx(0.0337, rel=0.01)  # small-sample factors differ a little
+    assert allowed.mean == pytest.approx(0.1056, abs=5e-5)
+    # The published errors have statsmodels' small-sample factors, which differ from ours by 0.5%.
+    assert (ignored.sd, allowed.sd) == pytest.approx((0.0265, 0.0337), rel=0.01)
     default = run(data, "one_step", [], cluster="address", **roles | {"draws": 20_000})
     assert default.mean == pytest.approx(0.1056, abs=default.sd / 10)
     assert default.sd == pytest.approx(0.0337, rel=0.05)

@@ -64,7 +64,10 @@ class Bootstrap:
         Each part jumps to its own place in one random stream, so neither the size of the blocks
         nor the order of the threads changes a weight.
         """
-        stream = np.random.PCG64(self.seed).advance(part.start * width)
-        weights = np.random.Generator(stream).random((part.stop - part.start, width))
-        np.subtract(1, weights, out=weights)
-        return np.negative(np.log(weights, out=weights), out=weights)
+        steps = (width + 1) // 2  # a step of the stream makes two single-precision numbers
+        stream = np.random.PCG64(self.seed).advance(part.start * steps)
+        bits = stream.random_raw((part.stop - part.start, steps)).view(np.uint32)
+        uniform = bits.astype(np.float32)
+        uniform += 0.5
+        uniform *= 2.0**-32
+        return np.negative(np.log(uniform, out=uniform)[:, :width], dtype=float)

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -57,16 +58,16 @@ class Study:
         """The numbers of subgroups and of arms."""
         return len(self.group.labels), len(self.arm.labels)
 
-    @property
+    @cached_property
     def cell(self) -> Array:
         """Each row's subgroup and arm, as one code."""
         return self.group.values * self.shape[1] + self.arm.values
 
-    @property
+    @cached_property
     def observed(self) -> Array:
         return ~np.isnan(self.outcome.values)
 
-    @property
+    @cached_property
     def y(self) -> Array:
         """The outcome per unit of *expected* exposure, or 0 where it is missing.
 
@@ -74,10 +75,15 @@ class Study:
         """
         return np.where(self.observed, self.outcome.values, 0) / self.expected_exposure
 
-    @property
+    @cached_property
     def time(self) -> Array:
         """The exposure in the same unit, so that a row's residual is ``y − mean × time``."""
         return self.exposure.values / self.expected_exposure
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether any outcome or covariate is missing."""
+        return not self.observed.all() or any(each.hasnans for _, each in self.covariates.items())
 
     @property
     def assigned_by_cluster(self) -> bool:
@@ -87,7 +93,17 @@ class Study:
 
     def by_cell(self, values: Array) -> Array:
         """Add up one value for each row, into subgroups × arms."""
-        return np.bincount(self.cell, values, np.prod(self.shape)).reshape(self.shape)
+        groups, arms = self.shape
+        return np.bincount(self.cell, values, groups * arms).reshape(groups, arms)
+
+    def count_clusters(self, rows: Array) -> Array:
+        """Count the clusters among the marked rows, by subgroup and arm."""
+        if self.cluster.given:
+            pairs = pd.DataFrame(
+                {"cluster": self.cluster.values, "cell": self.cell, "marked": rows}
+            )
+            rows = rows & ~pairs.duplicated().to_numpy()
+        return self.by_cell(rows).astype(int)
 
     def take(self, rows: Array) -> "Study":
         """Return these rows, given by their positions."""
@@ -119,10 +135,7 @@ class Study:
     def check_arms(self, arms: tuple[int, ...]) -> None:
         """Refuse unless each of these arms can be summarised, in every subgroup."""
         rows, seen = self.by_cell(np.ones(len(self))), self.by_cell(self.observed)
-        counted = self.observed & (self.weight.values > 0)
-        cells = pd.DataFrame({"cell": self.cell, "cluster": self.cluster.values})[counted]
-        cells = cells.drop_duplicates() if self.cluster.given else cells
-        clusters = np.bincount(cells["cell"], minlength=rows.size).reshape(self.shape)
+        clusters = self.count_clusters(self.observed & (self.weight.values > 0))
         for group, label in enumerate(self.group.labels):
             where = f" where {self.group.name} = {label}" if self.group.given else ""
             advice = " Merge that subgroup with another, or leave it out." if where else ""

@@ -60,9 +60,10 @@ def measure(
     with np.errstate(invalid="ignore"):  # an arm that is not compared may be empty
         for name, values in _numbers(study.covariates):
             names.append(name)
-            before.append(study.by_cell(sampling * values) / sizes)
+            sampled = sampling * values
+            before.append(study.by_cell(sampled) / sizes)
             after.append(study.by_cell(weights * values) / totals)
-            variances.append(study.by_cell(sampling * values**2) / sizes - before[-1] ** 2)
+            variances.append(study.by_cell(sampled * values) / sizes - before[-1] ** 2)
         ess = totals**2 / study.by_cell(weights**2)
     means = np.reshape([before, after], (2, -1, *study.shape))
     spreads = np.reshape(variances, (-1, *study.shape))
@@ -137,4 +138,5 @@ def _numbers(covariates: pd.DataFrame) -> Iterator[tuple[str, Array]]:
             columns = ((f"{name}[{level}]", (values == level).to_numpy(float)) for level in shown)
         for label, numbers in columns:
             if numbers.min() < numbers.max():
-                yield label, (numbers - numbers.mean()) / numbers.std()
+                centred = numbers - numbers.mean()
+                yield label, centred / np.sqrt(centred @ centred / len(centred))

@@ -1,5 +1,7 @@
 """Whether the data hold counterparts for the rows that an estimand averages over."""
 
+from functools import reduce
+
 import numpy as np
 import pandas as pd
 from scipy.special import log_expit, log_softmax, logit
@@ -8,6 +10,7 @@ from bci_helpers.core.blocks import Array
 from bci_helpers.core.estimand import Estimand
 from bci_helpers.core.limits import MAX_LEVELS
 from bci_helpers.core.study import Study
+from bci_helpers.core.tables import is_binary
 from bci_helpers.errors import OverlapError, listing
 from bci_helpers.models.additive import screening_log_odds
 
@@ -88,8 +91,8 @@ def check_overlap(
 
 
 def _log_odds(log_probabilities: Array, arm: int) -> Array:
-    others = np.delete(log_probabilities, arm, axis=1)
-    return log_probabilities[:, arm] - np.logaddexp.reduce(others, axis=1)
+    others = (each for position, each in enumerate(log_probabilities.T) if position != arm)
+    return log_probabilities[:, arm] - reduce(np.logaddexp, others)
 
 
 def _refuse_separation(arm: Array, compared: int, log_probabilities: Array) -> None:
@@ -113,7 +116,7 @@ def _refuse_empty_levels(study: Study, estimand: Estimand) -> None:
     for name, values in study.covariates.items():
         if values.dtype == "category":
             codes, levels = values.cat.codes.to_numpy(), values.cat.categories
-        elif np.all((values.to_numpy() == 0) | (values.to_numpy() == 1)):
+        elif is_binary(values.to_numpy()):
             codes, levels = values.to_numpy(int), pd.Index([0, 1])
         else:
             continue

@@ -4,11 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from bci_helpers.core import tables
 from bci_helpers.core.estimand import read_estimands
 from bci_helpers.core.study import Column, read_study
 from bci_helpers.diagnostics.balance import Balance, add_intervals, measure
-from bci_helpers.estimators.inputs import Propensity, modelled_arms, require_fit
+from bci_helpers.estimators.inputs import Propensity, fitted_covariates, modelled_arms, require_fit
 from bci_helpers.models.base import Fit
 
 
@@ -34,7 +33,7 @@ def balance(
     if arms.chosen is None:
         raise ValueError("balance compares two arms. Name the second with treated=.")
     unused = Column(None, np.ones(len(arms.codes)))
-    covariates = tables.clean_table(problem.table, problem.predictors)
+    covariates = fitted_covariates([propensity], arms.name)
     study = read_study(
         problem.table, arms, unused, covariates, unused, weights=problem.weights_name
     )

@@ -128,9 +128,7 @@ def _counts(study: Study) -> dict[str, Array]:
     if not observed.all():
         counts["missing"] = study.by_cell(~observed).astype(int)
     if study.cluster.given:
-        cells = np.prod(study.shape)
-        present = np.unique(study.cluster.values * cells + study.cell) % cells
-        counts["clusters"] = np.bincount(present, minlength=cells).reshape(study.shape)
+        counts["clusters"] = study.count_clusters(np.ones(len(study), bool))
     are_events = study.scale != "identity" and not np.any(y % 1)
     counts["events"] = study.by_cell(y).astype(int) if are_events else np.full(study.shape, np.nan)
     if study.exposure.given:

@@ -83,7 +83,8 @@ def read_request(
     **roles: Hashable,
 ) -> Request:
     """Read the study behind an outcome and a treatment, each given as a fit or as a column."""
-    problems = [each.problem for each in (outcome, treatment) if isinstance(each, Fit)]
+    fits = [each for each in (outcome, treatment) if isinstance(each, Fit)]
+    problems = [each.problem for each in fits]
     table = problems[0].table
     if isinstance(outcome, Fit) and isinstance(treatment, Fit):
         _check_order(outcome.problem, treatment.problem)
@@ -113,8 +114,7 @@ def read_request(
         y = Column(outcome, tables.read_numbers(values, "outcome", allows_gaps(missing)))
         time = Column(exposure, tables.read_exposure(table, exposure))
 
-    names = (name for each in problems for name in each.predictors if name != arms.name)
-    covariates = tables.clean_table(table, dict.fromkeys(names))
+    covariates = fitted_covariates(fits, arms.name)
     if weights is None:  # those that a model was fitted with
         weights = next((each.weights_name for each in problems if each.weights_name), None)
     study = read_study(table, arms, y, covariates, time, weights=weights, **roles)
@@ -142,6 +142,18 @@ def make_request(
         if not extrapolate:
             study.check_arms(each.arms)
     return Request(study, estimands, one_arm=chosen is not None)
+
+
+def fitted_covariates(fits: list[Fit], treatment: Hashable) -> pd.DataFrame:
+    """Gather the columns, cleaned, that any of the fits has as predictors."""
+    columns = {}
+    for fit in fits:
+        data = fit.problem.data
+        for name in fit.problem.predictors:
+            if name != treatment and name not in columns:
+                values = data[name]
+                columns[name] = values if values.dtype == float else tables.clean(values)
+    return pd.DataFrame(columns, data.index, copy=False)
 
 
 def outcome_values(fit: Fit) -> Array:

@@ -46,7 +46,7 @@ def check_request(name: str, study: Study, estimand: Estimand) -> None:
         "by=": study.group.given,
         "cluster=": study.cluster.given,
         "weights=": study.weight.given,
-        "missing=": not study.observed.all() or study.covariates.isna().any(axis=None),
+        "missing=": study.has_gaps,
         "population=False": not estimand.population,
     }
     for option, used in in_use.items():

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from bci_helpers.core.blocks import Array, stack_blocks
 from bci_helpers.core.estimand import Estimand, take_contrast
@@ -162,15 +163,27 @@ def average_outcomes(study: Study, estimand: Estimand, outcome: Fit, seed: Any =
             averages.append([outcome.total(frame, weights)[0] for frame in frames])
         return np.moveaxis(np.array(averages), -1, 0)
 
-    means = [outcome.mean(each) for each in counterfactuals(outcome.problem, study, estimand.arms)]
-    every_row = Rows.of(study)
+    frames = counterfactuals(outcome.problem, study, estimand.arms)
+    bootstrap = study.bootstrap(np.random.default_rng(seed))
+    if isinstance(outcome, LinearFit) and outcome.link == "identity" and not outcome.rest.size:
+        # The mean of a linear prediction is the prediction at the mean row, which is quicker.
+        cell = bootstrap.unit * groups + study.group.values
+        adder = sparse.csc_array(
+            (share, cell, np.arange(len(study) + 1)), (bootstrap.count * groups, len(study))
+        )
+        columns = [adder @ outcome.problem.design.matrix(frame) for frame in frames]
+        totals = np.column_stack([adder.sum(axis=1), *columns]).reshape(bootstrap.count, groups, -1)
+        sums = bootstrap.sum_units(totals, outcome.n_draws)
+        mean_rows = (sums[..., 1:] / sums[..., :1]).reshape(len(sums), groups, len(frames), -1)
+        return np.einsum("dgak,dk->dga", mean_rows, outcome.beta.T)
+
+    means, every_row = [outcome.mean(frame) for frame in frames], Rows.of(study)
 
     def terms(rows: Array, xi: Array) -> Array:
         total = every_row.take(rows).totaller(groups)
         modelled = [total(share[rows], xi * mean(rows)) for mean in means]
         return np.array([total(share[rows], xi), *modelled])
 
-    bootstrap = study.bootstrap(np.random.default_rng(seed))
     sums = bootstrap.sum_rows(terms, outcome.n_draws, outcome.n_draws)
     return (sums[1:] / sums[0]).T
 

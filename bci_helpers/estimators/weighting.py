@@ -157,21 +157,20 @@ def _covariance(study: Study, influence: Array, models: list[tuple[Logistic, Arr
     the information, and through that every weight and every mean.
     """
     rows, cells = len(study), int(np.prod(study.shape))
-    cluster = study.cluster.values
-    direct = sparse.csr_array((influence, study.cell, np.arange(rows + 1)), (rows, cells))
+    among_cells = np.diag(study.by_cell(influence**2).ravel())
     if not models and not study.cluster.given:
-        return np.diag(np.bincount(study.cell, influence**2, cells))
+        return among_cells
+    direct = sparse.csc_array((influence, study.cell, np.arange(rows + 1)), (cells, rows))
     scores, responses = [np.empty((rows, 0))], [np.empty((0, cells))]
     for model, slope in models:
         scores.append(model.by_coefficient(study.weight.values[:, None] * model.residuals))
         responses.append(
-            np.linalg.solve(model.information, (direct.T @ model.by_coefficient(slope)).T)
+            np.linalg.solve(model.information, (direct @ model.by_coefficient(slope)).T)
         )
     score, response = np.hstack(scores), np.vstack(responses)
     if study.cluster.given:
-        members = sparse.csr_array((np.ones(rows), (cluster, np.arange(rows))))
-        direct, score = members @ direct, members @ score
-    cross = direct.T @ score @ response
-    return (
-        (direct.T @ direct).toarray() + cross + cross.T + response.T @ (score.T @ score) @ response
-    )
+        members = sparse.csr_array((np.ones(rows), (study.cluster.values, np.arange(rows))))
+        direct, score = direct @ members.T, members @ score
+        among_cells = (direct @ direct.T).toarray()
+    cross = direct @ score @ response
+    return among_cells + cross + cross.T + response.T @ (score.T @ score) @ response
