@@ -9,36 +9,77 @@ import numpy as np
 from scipy.special import logit
 
 from bci_helpers.core.blocks import Array
+from bci_helpers.learners.ridge import FIRST_PENALTY, MAX_MOVE
 from bci_helpers.learners.task import FOLDS, Prediction, Task
-from bci_helpers.models.additive import CUMULANTS
+from bci_helpers.models.additive import AdditiveBasis
 
 LINKS = {"identity": np.asarray, "logit": logit, "log": np.log}
-SWEEPS = 10
+SLIVER = 0.1  # of a row at the overall mean, which keeps an arm with no events in range
+SWEEPS = 6  # of backfitting to find the postcodes' variance, and as many again to settle
+CURVE_CELLS = 10_000_000  # 80 MB
+# Shrinking a postcode's effect in both models leaves part of its confounding, however many
+# postcodes there are. So the outcome's model keeps only this share of the best penalty.
+OUTCOME_SHRINKAGE = 0.01
 
 
 def averages(task: Task, earlier: Mapping[str, Prediction]) -> Prediction:
-    """Predict each arm's mean in the other folds, plus the effects of the row's levels."""
-    everyone = np.arange(len(task.y))
+    """Predict each arm's mean in the other folds, plus the effects of the row's postcodes."""
     held_out, fitted = np.empty((len(task.y), task.arms)), np.empty((FOLDS, len(task.rows)))
-    for fold, weights in enumerate(task.training_weights(everyone)):
-        # A sliver of a row at the centre of the scale keeps an arm with no events in range.
-        totals = np.bincount(task.arm, weights * task.y) + 0.1 * task.mean(np.zeros(1))
-        means = LINKS[task.scale](totals / (np.bincount(task.arm, weights) + 0.1))
-        effects = _level_effects(task, weights, means[task.arm])
+    others = _arms_and_curves(task) if task.levels else None
+    for fold in range(FOLDS):
         held = task.folds == fold
+        weights = task.weights * ~held
+        overall = (weights @ task.y + SLIVER * task.mean(np.zeros(1))) / (weights.sum() + SLIVER)
+        totals = np.bincount(task.arm, weights * task.y) + SLIVER * overall
+        means = LINKS[task.scale](totals / (np.bincount(task.arm, weights) + SLIVER))
+        effects = np.zeros(len(held))
+        if others is not None:
+            shifts, effects = _postcode_effects(task, weights, means[task.arm], others)
+            means = means + shifts
         held_out[held] = means + effects[held, None]
         fitted[fold] = (means[task.arm] + effects)[task.rows]
-    return Prediction(held_out, fitted)
+    if task.scale == "logit":  # sampling on the outcome moves the odds, as in a case-control study
+        sampled = np.bincount(task.strata[task.rows], minlength=2 * task.arms) + SLIVER
+        present = np.bincount(task.strata[task.weights > 0], minlength=2 * task.arms) + SLIVER
+        non_events, events = np.log(sampled / present).reshape(-1, 2).T
+        fitted += (events - non_events)[task.arm[task.rows]]
+    return Prediction(held_out, fitted, np.zeros(task.columns.shape[1]))
 
 
-def _level_effects(task: Task, weights: Array, eta: Array) -> Array:
-    total = np.zeros(len(eta))
+def _arms_and_curves(task: Task) -> Array:
+    """Return what is fitted alongside the postcodes, lest they take its credit."""
+    columns = task.columns[task.rows].astype(float)
+    width = min(len(task.y) / 50, CURVE_CELLS / len(task.y))
+    curves = AdditiveBasis.learn(columns, width * len(columns))(task.columns)
+    return np.hstack([np.eye(task.arms)[task.arm], curves[:, 1:]])
+
+
+def _postcode_effects(task: Task, weights: Array, eta: Array, others: Array) -> tuple[Array, Array]:
+    """Add random effects to ``eta`` by backfitting. Return the arms' shifts and the rows' effects."""
+    ridge = np.where(np.arange(others.shape[1]) < task.arms, SLIVER, FIRST_PENALTY)
+    slopes, total = np.zeros(len(ridge)), np.zeros(len(eta))
     effects = [np.zeros(codes.max() + 1) for codes in task.levels]
-    for _ in range(SWEEPS):
-        for codes, effect in zip(task.levels, effects, strict=True):
-            _, mean, curvature = CUMULANTS[task.scale](eta + total)
-            gradient = np.bincount(codes, weights * (task.y - mean)) - effect
-            step = np.clip(gradient / (np.bincount(codes, weights * curvature) + 1), -1, 1)
+    penalties = np.ones(len(effects))
+    for sweep in range(2 * SWEEPS):
+        mean = task.mean(eta + total)
+        if sweep == 0 or (task.scale != "identity" and sweep % 3 == 0):
+            hessian = (others.T * (weights * task.curvature(mean))) @ others + np.diag(ridge)
+        step = np.linalg.solve(hessian, (weights * (task.y - mean)) @ others - ridge * slopes)
+        change = others @ step
+        length = 1 if task.scale == "identity" else MAX_MOVE / max(np.abs(change).max(), MAX_MOVE)
+        slopes, eta = slopes + length * step, eta + length * change
+        if sweep == SWEEPS and task.arms > 1:
+            penalties *= OUTCOME_SHRINKAGE
+        for k, (codes, effect) in enumerate(zip(task.levels, effects, strict=True)):
+            mean = task.mean(eta + total)
+            information = np.bincount(codes, weights * task.curvature(mean))
+            pull = np.bincount(codes, weights * (task.y - mean)) - penalties[k] * effect
+            step = np.clip(pull / (information + penalties[k]), -1, 1)
             effect += step
             total += step[codes]
-    return total
+            if sweep < SWEEPS:  # MacKay's update, as for the splines
+                misfit = weights @ (task.y - mean) ** 2 / (information.sum() + SLIVER)
+                variance = 1 if task.scale == "logit" else misfit
+                determined = np.sum(information / (information + penalties[k]))
+                penalties[k] = max(variance * determined / (effect @ effect + 1e-9), 1e-3)
+    return slopes[: task.arms], total

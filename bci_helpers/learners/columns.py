@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from bci_helpers.core.blocks import Array
-from bci_helpers.models.additive import fenced
-from bci_helpers.models.design import independent_columns
+from bci_helpers.core.blocks import Array, sum_blocks
+from bci_helpers.models.additive import fences
 
 MAX_INDICATORS = 30  # a category with more levels gets an effect a level, not a column a level
+REDUNDANT = 1e-11  # the share of a column's variance that rounding alone leaves unexplained
 
 
 class Coded(NamedTuple):
@@ -21,11 +21,12 @@ class Coded(NamedTuple):
 
 def code(covariates: pd.DataFrame) -> Coded:
     """Code the covariates, leaving out those that are constant or that earlier ones determine."""
-    blocks: list[list[Array]] = []
+    blocks: list[list[Array]] = []  # for each covariate, its values or its levels' indicators
     levels: list[Array] = []
     for _, column in covariates.items():
-        if column.dtype != "category":
-            blocks.append([column.to_numpy(float)])
+        if not isinstance(column.dtype, pd.CategoricalDtype):
+            values = column.to_numpy(float)
+            blocks.append([values] if np.ptp(values) > 0 else [])
             continue
         codes, names = pd.factorize(column)  # numbered in order of appearance, whatever the names
         if len(names) <= MAX_INDICATORS:
@@ -35,22 +36,36 @@ def code(covariates: pd.DataFrame) -> Coded:
             levels.append(codes)
 
     columns = []
-    for block in _informative(blocks, len(covariates)):
-        for values in block:
-            # What lies beyond the fences gets its own column, so that it cannot bend the rest.
-            inside = fenced(values.astype(float))
-            parts = (inside, values - inside)
-            columns += [(part - part.mean()) / part.std() for part in parts if np.ptp(part) > 0]
-    # Single precision halves the memory, and rounds away the last traces of the units.
-    matrix = np.array(columns, np.float32).reshape(len(columns), len(covariates))
-    return Coded(np.ascontiguousarray(matrix.T), levels)
+    for values in _informative(blocks) if any(blocks) else []:
+        # What lies beyond the fences gets its own column, so that it cannot bend the rest.
+        inside = values * 1.0 if values.dtype == bool else values.clip(*fences(values))
+        for part in inside, values - inside:
+            if part.any():
+                columns.append(rounded((part - part.mean()) / part.std()).astype(np.float32))
+    return Coded(np.array(columns, np.float32).reshape(-1, len(covariates)).T, levels)
 
 
-def _informative(blocks: list[list[Array]], rows: int) -> list[list[Array]]:
-    """Keep each covariate that has a column which is not a linear function of earlier ones."""
-    owners = np.array([-1, *(owner for owner, block in enumerate(blocks) for _ in block)])
-    matrix = np.array([np.ones(rows), *(values for block in blocks for values in block)]).T
-    independent = independent_columns(matrix)[0]
-    if len(independent) == rows:  # too few rows to tell: any further column would look redundant
-        return blocks
-    return [blocks[owner] for owner in np.unique(owners[independent[1:]])]
+def rounded(standardised: Array) -> Array:
+    """Round to two parts in ten million, lest the last bits of the units break a tie between terms."""
+    return np.rint(standardised * 2**22) / 2**22
+
+
+def _informative(blocks: list[list[Array]]) -> list[Array]:
+    """Return the columns of each covariate that is not a linear function of earlier ones."""
+    columns = [values for block in blocks for values in block]
+    owners = np.repeat(np.arange(len(blocks)), [len(block) for block in blocks])
+    means, rows = np.array([values.mean() for values in columns]), len(columns[0])
+
+    def products(part: slice) -> Array:
+        centred = np.array([values[part] for values in columns]) - means[:, None]
+        return centred @ centred.T
+
+    covariance = sum_blocks(products, rows, min(len(columns), 32))
+    root, new = np.zeros_like(covariance), np.zeros(len(columns), bool)
+    for j in range(len(columns)):  # a Cholesky factorisation that skips what is already explained
+        unexplained = covariance[j] - root[:j, j] @ root[:j]
+        new[j] = unexplained[j] > REDUNDANT * covariance[j, j]
+        root[j] = unexplained / np.sqrt(unexplained[j]) if new[j] else 0
+    if new.sum() >= rows - 1:  # too few rows to tell: any further column would look redundant
+        return columns
+    return [values for owner in np.unique(owners[new]) for values in blocks[owner]]

@@ -1,87 +1,161 @@
-"""Cross-fit a penalised regression on any basis: tune it once, then refit it without each fold."""
+"""Cross-fit a penalised regression on any basis: tune it once, then refit it without each fold.
+
+Arm ``a`` has the coefficients ``shared + contrasts[a] @ differences``. The differences are shrunk
+like any other coefficient, so the arms are pooled as far as the data allow and no further.
+"""
 
 from collections.abc import Callable
 
 import numpy as np
-from scipy.linalg import helmert
+from scipy.linalg import cholesky, helmert, lapack
 
 from bci_helpers.core.blocks import Array, stack_blocks
 from bci_helpers.learners.task import FOLDS, Prediction, Task
-from bci_helpers.models.additive import (
-    CUMULANTS,
-    fit_penalised,
-    inverse_root,
-    step_length,
-    weighted_gram,
-)
+from bci_helpers.models.additive import FREE, updated_precision
 
-MAX_STEPS = 30
-TOLERANCE = 1e-3  # on the gain in log likelihood that another step would bring
-
-
-def refit_folds(
-    task: Task, rows: Array, matrix: Array, penalty: Array, offset: Array, start: Array
-) -> Array:
-    """Return folds × coefficients: the penalised fit to ``rows`` without each fold in turn.
-
-    A fold's Hessian is the whole table's less that fold's part, so all cost as much as one.
-    On the identity scale a single Newton step is exact.
-    """
-    cumulant, weights = CUMULANTS[task.scale], task.training_weights(rows)
-    coefficients, eta = np.tile(start, (FOLDS, 1)), offset + matrix @ start
-    curvature = task.weights[rows] * cumulant(eta.mean(axis=0))[2]
-    held = [task.folds[rows] == fold for fold in range(FOLDS)]
-    parts = [weighted_gram(matrix[each], curvature[each]) for each in held]
-    whole = sum(parts) + np.diag(penalty)
-    roots = [inverse_root(whole - part) for part in parts]
-    for _ in range(1 if task.scale == "identity" else MAX_STEPS):
-        gradient = (weights * (task.y[rows] - task.mean(eta))) @ matrix - penalty * coefficients
-        step = np.array([r.T @ (r @ g) for r, g in zip(roots, gradient, strict=True)])
-        change = step @ matrix.T
-        length = step_length(change, weights, task.scale)[:, None]
-        coefficients, eta = coefficients + length * step, eta + length * change
-        if np.vecdot(step, gradient).max() < TOLERANCE:
-            break
-    return coefficients
+FIRST_PENALTY = 25.0  # before any update, a standardised column moves the outcome by about 0.2
+UPDATES = 6  # of the penalties; twice as many were no more accurate
+MAX_DIFFERENCES = 300  # coefficients for all arms together, since the work grows as their cube
+MAX_STEPS, MAX_MOVE = 30, 3.0  # Newton steps, and how far one may move a log odds or a log mean
+TOLERANCE = 1e-2  # on the gain in log likelihood that another step would bring
 
 
 def cross_fit_ridge(
-    task: Task,
-    basis: Callable[[Array], Array],
-    groups: Array,
-    varying: Array,
-    start: Prediction,
-    only: int | None = None,
-) -> tuple[Prediction, Array]:
-    """Add a ridge regression on ``basis(row numbers)`` to ``start``.
+    task: Task, basis: Callable[[Array], Array], groups: Array, varying: Array, start: Prediction
+) -> tuple[Array, Array, Array]:
+    """Add a ridge regression on ``basis(columns)`` to ``start``.
 
-    The arms share the coefficients, but for shrunken differences in the ``varying`` columns.
-    With ``only``, one arm's rows are fitted. Also returns the coefficients, averaged over folds.
+    ``groups`` says which basis columns share a penalty, as in `AdditiveBasis.groups`. ``varying``
+    lists those whose coefficients may differ between the arms, the most important first.
+
+    Returns
+    -------
+    held_out, fitted, sizes
+        As in `Prediction`, and the mean square that each basis column contributes.
     """
-    used = np.arange(len(task.rows)) if only is None else task.arm[task.rows] == only
-    rows, offset = task.rows[used], start.fitted[:, used]
-    contrasts = helmert(task.arms).T if only is None else np.zeros((task.arms, 0))
-    shared = basis(rows)
-    differences = [shared[:, varying] * each[task.arm[rows], None] for each in contrasts.T]
-    matrix = np.hstack([shared, *differences])
-    own_kinds = groups[varying] + np.outer(groups[varying, 0] > 0, [groups[:, 0].max(), 0])
-    groups = np.vstack([groups, *[own_kinds] * len(differences)])
+    matrix = np.ascontiguousarray(basis(task.columns[task.rows]))
+    regression = Regression(task, matrix, varying[: 1 + MAX_DIFFERENCES // max(task.arms - 1, 1)])
+    coefficients, fitted = regression.cross_fit(groups, start.fitted)
+    by_arm = regression.by_arm(coefficients)
 
-    whole, precision, variance = fit_penalised(
-        matrix, groups, task.y[rows], task.scale, task.weights[rows], offset.mean(axis=0)
-    )
-    coefficients = refit_folds(task, rows, matrix, precision * variance, offset, whole)
-    width = shared.shape[1]
-    by_arm = np.repeat(coefficients[:, None, :width], task.arms, axis=1)
-    gaps = coefficients[:, width:].reshape(FOLDS, len(differences), varying.sum())
-    by_arm[:, :, varying] += contrasts @ gaps
+    def predict(rows: slice) -> Array:
+        values = matrix[rows] if len(matrix) == len(task.y) else basis(task.columns[rows])
+        every_fold = (values @ by_arm.reshape(-1, len(groups)).T).reshape(len(values), FOLDS, -1)
+        return every_fold[np.arange(len(values)), task.folds[rows]]
 
-    def predict(block: slice) -> Array:
-        some = np.arange(block.start, block.stop)
-        every_fold = (basis(some) @ by_arm.reshape(-1, width).T).reshape(len(some), FOLDS, -1)
-        return every_fold[np.arange(len(some)), task.folds[some]]
+    held_out = start.held_out + stack_blocks(predict, len(task.y), 64)
+    squares = np.einsum("ij,ij->j", matrix, matrix) / len(matrix)
+    return held_out, fitted, squares * (by_arm.mean(axis=0) ** 2).mean(axis=0)
 
-    held_out = start.held_out + stack_blocks(predict, len(task.y), max(width // 16, 1))
-    fitted = start.fitted.copy()
-    fitted[:, used] += coefficients @ matrix.T
-    return Prediction(held_out, fitted), by_arm.mean(axis=0)
+
+class Regression:
+    """The training rows' basis, crossed with the arms without ever building that wider matrix."""
+
+    def __init__(self, task: Task, matrix: Array, varying: Array) -> None:
+        self.task, self.matrix, self.width = task, matrix, matrix.shape[1]
+        self.y, self.weights = task.y[task.rows], task.weights[task.rows]
+        self.arm, self.held = task.arm[task.rows], task.folds[task.rows] == np.c_[:FOLDS]
+        # For each coefficient, the basis column that it multiplies, and its factor in each arm.
+        self.source = np.concatenate([np.arange(self.width), np.tile(varying, task.arms - 1)])
+        contrasts = np.repeat(helmert(task.arms).T, len(varying), axis=1)
+        self.factors = np.hstack([np.ones((task.arms, self.width)), contrasts])
+
+    def cross_fit(self, groups: Array, offset: Array) -> tuple[Array, Array]:
+        """Return each fold's coefficients, and its linear predictor for every training row."""
+        groups = groups[self.source]
+        kinds = groups[self.width :, 0]
+        kinds[kinds > 0] += groups[:, 0].max()  # differences shrink apart from shared terms
+        penalty, whole, parts = self.tune(groups, offset.mean(axis=0))
+        # A fold's Hessian is the whole table's less that fold's part, so five cost as much as one.
+        roots = [lower_root(self.crossed(each), penalty) for each in parts.sum(axis=0) - parts]
+        coefficients, eta = np.repeat(whole, FOLDS, axis=0), offset + self.predict(whole)
+        weights = self.weights * ~self.held
+        for _ in range(1 if self.task.scale == "identity" else MAX_STEPS):
+            coefficients, eta, gain = self.step(coefficients, eta, weights, penalty, roots)
+            if gain < TOLERANCE:
+                break
+        return coefficients, eta
+
+    def tune(self, groups: Array, offset: Array) -> tuple[Array, Array, Array]:
+        """Maximise the marginal likelihood. Return the penalties, coefficients and `grams`."""
+        task, weights = self.task, self.weights
+        penalty = np.where(groups[:, 0] == 0, FREE, FIRST_PENALTY)
+        coefficients, eta, variance = np.zeros((1, len(groups))), offset[None], 1.0
+        for update in range(UPDATES):
+            if update == 0 or (task.scale != "identity" and update % 3 == 0):
+                curvature = task.curvature(task.mean(eta[0]))
+                parts = self.grams(weights * curvature)
+                gram = self.crossed(parts.sum(axis=0))
+            root = lower_root(gram, penalty)
+            coefficients, eta, _ = self.step(coefficients, eta, weights[None], penalty, [root])
+            inverse = inverted(root)
+            determined = np.maximum(1 - penalty * np.vecdot(inverse.T, inverse.T), 1e-9)
+            if task.scale != "logit":  # the residual variance, or a count's overdispersion
+                misfit = weights @ (self.y - task.mean(eta[0])) ** 2 / curvature.mean()
+                variance = max(misfit / max(len(self.y) - determined.sum(), 1), 1e-6)
+            penalty = variance * updated_precision(groups, coefficients[0], determined, variance)
+        return penalty, coefficients, parts
+
+    def step(
+        self, coefficients: Array, eta: Array, weights: Array, penalty: Array, roots: list[Array]
+    ) -> tuple[Array, Array, float]:
+        """Take a Newton step for each model. Return their new states, and the largest gain."""
+        mean = self.task.mean(eta)
+        residuals = (weights * (self.y - mean))[:, None] * (self.arm == np.c_[: self.task.arms])
+        pulls = (residuals.reshape(-1, len(self.y)) @ self.matrix)[:, self.source]
+        pulls = pulls.reshape(len(eta), *self.factors.shape) * self.factors
+        gradient = pulls.sum(axis=1) - penalty * coefficients
+        step = np.array([lapack.dpotrs(roots[k], g, lower=True)[0] for k, g in enumerate(gradient)])
+        change, gain = self.predict(step), np.vecdot(step, gradient)
+        # The Hessians may be out of date, so take the step's length from the true curvature.
+        bend = np.vecdot(weights * self.task.curvature(mean), change**2) + step**2 @ penalty
+        length = gain / (bend + 1e-300)
+        if self.task.scale != "identity":
+            length = np.minimum(length, MAX_MOVE / np.abs(change * (weights > 0)).max(1).clip(1e-9))
+        return coefficients + length[:, None] * step, eta + length[:, None] * change, gain.max()
+
+    def by_arm(self, coefficients: Array) -> Array:
+        """Turn models × coefficients into models × arms × basis columns."""
+        parts = (coefficients[:, None] * self.factors).reshape(-1, len(self.source))
+        sums = [np.bincount(self.source, part) for part in parts]
+        return np.reshape(sums, (len(coefficients), -1, self.width))
+
+    def predict(self, coefficients: Array) -> Array:
+        """Return models × rows of linear predictors, each under the row's own arm."""
+        every_arm = self.by_arm(coefficients).reshape(-1, self.width) @ self.matrix.T
+        every_arm = every_arm.reshape(len(coefficients), -1, len(self.y))
+        return every_arm[:, self.arm, np.arange(len(self.y))]
+
+    def grams(self, weights: Array) -> Array:
+        """Return folds × arms of XᵀWX, each from the rows of one fold and one arm."""
+        parts = np.empty((FOLDS, self.task.arms, self.width, self.width))
+        for fold, arm in np.ndindex(FOLDS, self.task.arms):
+            rows = self.held[fold] & (self.arm == arm)
+            scaled = self.matrix[rows]
+            scaled *= np.sqrt(weights[rows, None])
+            parts[fold, arm] = scaled.T @ scaled
+        return parts
+
+    def crossed(self, grams: Array) -> Array:
+        """Assemble XᵀWX for all of the coefficients from each arm's XᵀWX for the basis."""
+        varying, width = self.source[self.width :], self.width
+        total = np.zeros((len(self.source), len(self.source)))
+        for gram, factors in zip(grams, self.factors[:, width:], strict=True):
+            side = gram[varying] * factors[:, None]
+            total[:width, :width] += gram
+            total[width:, :width] += side
+            total[width:, width:] += side[:, varying] * factors
+        total[:width, width:] = total[width:, :width].T
+        return total
+
+
+def lower_root(gram: Array, ridge: Array | float) -> Array:
+    """Return the Cholesky factor of ``gram``, with ``ridge`` added to its diagonal."""
+    steadied = gram.copy()
+    steadied[np.diag_indices(len(gram))] += ridge + 1e-12 * gram.trace()  # more than rounding takes
+    return cholesky(steadied.T, lower=True, overwrite_a=True, check_finite=False)
+
+
+def inverted(root: Array) -> Array:
+    """Return the inverse of a lower triangular matrix."""
+    return lapack.dtrtri(root, lower=True)[0]

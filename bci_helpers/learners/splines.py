@@ -1,23 +1,84 @@
-"""Penalised splines: a line and a curve in each column, and the few products that stand out."""
+"""The two regressions: a sum of curves, and a surface that also lets the columns interact."""
 
 from collections.abc import Mapping
 
+import numpy as np
+
 from bci_helpers.core.blocks import Array
+from bci_helpers.learners import products
+from bci_helpers.learners.process import Bumps
 from bci_helpers.learners.ridge import cross_fit_ridge
 from bci_helpers.learners.task import Prediction, Task
 from bci_helpers.models.additive import AdditiveBasis
 
-SPLINE_CELLS = 10_000_000
+LINE, PRODUCT, BUMP = 1, 3, 4  # kinds of basis column, numbered as in `AdditiveBasis.groups`
+SPLINE_CELLS = 10_000_000  # 80 MB
+LEADING = 16  # the most relevant columns get finer curves, steps and trees; the rest keep a line
+MAX_BUMPS, ROWS_PER_BUMP = 100, 4  # twice as many bumps were hardly more accurate
 
 
 def splines(task: Task, earlier: Mapping[str, Prediction]) -> Prediction:
-    """Fit curves that the arms share, with slopes that differ as far as the data warrant."""
-    columns = task.columns[task.rows].astype(float)
-    basis = AdditiveBasis.learn(columns, SPLINE_CELLS)
+    """Fit a line and a penalised curve in each column. The lines may differ between the arms."""
+    basis = AdditiveBasis.learn(task.columns[task.rows].astype(float), SPLINE_CELLS)
     groups = basis.groups
+    lines = np.flatnonzero(groups[:, 0] <= LINE)
+    held_out, fitted, sizes = cross_fit_ridge(task, basis, groups, lines, earlier["averages"])
+    return Prediction(held_out, fitted, np.bincount(groups[1:, 1], sizes[1:]))
 
-    def evaluate(rows: Array) -> Array:
-        return basis(task.columns[rows])
 
-    prediction, _ = cross_fit_ridge(task, evaluate, groups, groups[:, 0] < 2, earlier["averages"])
-    return prediction
+def surface(task: Task, earlier: Mapping[str, Prediction]) -> Prediction:
+    """Fit curves, steps, products and a Gaussian process together, where the splines point.
+
+    A model of treatment, which has no arms, gets no Gaussian process: it did not help.
+    """
+    additive, columns = earlier["splines"], task.columns[task.rows].astype(float)
+    leading = additive.leading(min(LEADING, 1 + len(columns) // 10))
+    others = np.setdiff1d(np.arange(columns.shape[1]), leading)
+    curves = AdditiveBasis.learn(columns[:, leading], SPLINE_CELLS)
+    terms, relevance = _find_terms(task, additive, columns, leading, curves(columns[:, leading]))
+    if task.arms == 1 and not terms:
+        return additive
+    count = min(MAX_BUMPS, len(columns) // ROWS_PER_BUMP) if task.arms > 1 else 0
+    bumps = Bumps(columns, relevance, max(count, 1))
+
+    def basis(rows: Array) -> Array:
+        rows = np.asfortranarray(rows, float)
+        found = products.evaluate(terms, rows).T
+        return np.hstack([curves(rows[:, leading]), found, bumps(rows), rows[:, others]])
+
+    groups = np.array(
+        [
+            *curves.groups,
+            *((PRODUCT, number) for number in range(len(terms))),
+            *((BUMP, 0) for _ in bumps.centres),
+            *((LINE, len(leading) + number) for number in range(len(others))),
+        ]
+    )
+    # With many arms there is room for few differences: lines come first, then products.
+    priority = np.array([0, 1, 3, 2, 4])[groups[: len(groups) - len(others), 0]]
+    varying = np.argsort(priority, kind="stable")
+    held_out, fitted, _ = cross_fit_ridge(task, basis, groups, varying, earlier["averages"])
+    return Prediction(held_out, fitted, relevance)
+
+
+def _find_terms(
+    task: Task, additive: Prediction, columns: Array, leading: Array, curves: Array
+) -> tuple[list[products.Term], Array]:
+    """Search the splines' residuals. Return the terms, and each column's relevance with them."""
+    mean = task.mean(additive.fitted.mean(axis=0))
+    curvature = task.curvature(mean) + 1e-6
+    residual, weights = (task.y[task.rows] - mean) / curvature, task.weights[task.rows] * curvature
+    # The arms join the search, to find what holds in one arm alone. They are then struck from
+    # the terms, because the regression crosses every term with the arms anyway.
+    arms = np.eye(task.arms)[task.arm[task.rows], int(task.arms <= 2) :]
+    arms -= arms.mean(axis=0)
+    with_arms, known = np.hstack([columns, arms]), np.hstack([curves, arms])
+    found = products.search(with_arms, leading, known, residual, weights)
+    struck = (tuple(each for each in term if each.column < columns.shape[1]) for term in found)
+    terms = [term for term in dict.fromkeys(struck) if products.is_new(term)]
+
+    relevance = additive.relevance.copy()
+    for term, values in zip(terms, products.evaluate(terms, columns), strict=True):
+        slope = values @ (weights * residual) / (values**2 @ weights + 1e-9)
+        relevance[[factor.column for factor in term]] += slope**2 * values.var()
+    return terms, relevance

@@ -8,43 +8,54 @@ from typing import NamedTuple
 import numpy as np
 
 from bci_helpers.core.blocks import Array
-from bci_helpers.models.additive import CUMULANTS
+from bci_helpers.models.families import expit
 
-FOLDS = 5
+FOLDS = 5  # ten cost half as much again, and were no more accurate
 MAX_TRAINING_ROWS = 40_000  # past this, more rows cost time and hardly move the corrected estimate
 
 
 @dataclass(frozen=True, eq=False)
 class Task:
-    """One regression to cross-fit: the mean of ``y`` given the columns, under each arm."""
+    """One regression to cross-fit: the mean of ``y`` given the covariates, under each arm."""
 
     columns: Array
     levels: list[Array]
     arm: Array
-    y: Array
+    y: Array  # of order 1
     weights: Array  # zero where the outcome is missing
     folds: Array
     scale: str
-    scores: Array  # rows × any number: log odds of treatment, which regressions do not shrink
 
     @cached_property
     def arms(self) -> int:
         return int(self.arm.max()) + 1
 
     @cached_property
-    def rows(self) -> Array:
-        """The rows to learn from: all with an outcome, or on a large table a sample of each arm."""
-        observed = (np.flatnonzero((self.arm == a) & (self.weights > 0)) for a in range(self.arms))
-        most = MAX_TRAINING_ROWS // self.arms
-        return np.sort(np.concatenate([spread_sample(rows, most) for rows in observed]))
+    def strata(self) -> Array:
+        """Each row's arm and, if it is 0 or 1, its outcome: either may be rare."""
+        return 2 * self.arm + (self.y > 0) * (self.scale == "logit")
 
-    def training_weights(self, rows: Array) -> Array:
-        """Return folds × rows of weights, which are zero where a fold holds the row out."""
-        return self.weights[rows] * (self.folds[rows] != np.arange(FOLDS)[:, None])
+    @cached_property
+    def rows(self) -> Array:
+        """The rows to learn from: all with an outcome, or a sample of each large stratum."""
+        observed = np.flatnonzero(self.weights)
+        if len(observed) <= MAX_TRAINING_ROWS:
+            return observed
+        strata = [observed[self.strata[observed] == each] for each in np.unique(self.strata)]
+        most = MAX_TRAINING_ROWS // len(strata)
+        return np.sort(np.concatenate([spread_sample(rows, most) for rows in strata]))
 
     def mean(self, eta: Array) -> Array:
         """Apply the inverse link."""
-        return CUMULANTS[self.scale](eta)[1]
+        if self.scale == "log":
+            return np.exp(np.minimum(eta, 50))
+        return expit(eta) if self.scale == "logit" else eta
+
+    def curvature(self, mean: Array) -> Array:
+        """Return the slope of the inverse link, which is also a row's weight in Newton's method."""
+        if self.scale == "identity":
+            return np.ones_like(mean)
+        return mean * (1 - mean) if self.scale == "logit" else mean
 
 
 class Prediction(NamedTuple):
@@ -52,7 +63,11 @@ class Prediction(NamedTuple):
 
     held_out: Array  # all rows × arms, each from the model that did not see the row's fold
     fitted: Array  # folds × `Task.rows`: every fold's model, under the row's own arm
-    relevance: Array | None = None  # how far each column moves the prediction, if that is known
+    relevance: Array  # for each column, roughly the variance of the prediction that is due to it
+
+    def leading(self, count: int) -> Array:
+        """Return the positions of the ``count`` most relevant columns."""
+        return np.argsort(-self.relevance, kind="stable")[:count]
 
 
 type Learner = Callable[[Task, Mapping[str, Prediction]], Prediction]

@@ -1,19 +1,21 @@
-"""Boosted trees, which find the thresholds and interactions that a smooth learner has missed."""
+"""Boosted trees, which mend what the regressions have missed."""
 
 from collections.abc import Mapping
 
 import numpy as np
 
+from bci_helpers.learners.splines import LEADING
 from bci_helpers.learners.task import FOLDS, Prediction, Task
 
 OBJECTIVES = {"identity": "regression", "logit": "cross_entropy", "log": "poisson"}
-ROUNDS = 40
+TREES = 30  # few and small, as they start from a good fit; the stack decides how far to trust them
+MIN_LEAF = 10
 SETTINGS = {
-    "learning_rate": 0.15,
+    "learning_rate": 0.2,
     "num_leaves": 6,
-    "min_data_in_leaf": 10,
+    "min_data_in_leaf": MIN_LEAF,
+    "lambda_l2": 1,  # keeps a leaf with almost no expected events from leaping
     "max_bin": 63,
-    "max_delta_step": 2,
     "feature_pre_filter": False,
     "deterministic": True,
     "force_col_wise": True,
@@ -23,29 +25,24 @@ SETTINGS = {
 
 
 def trees(task: Task, earlier: Mapping[str, Prediction]) -> Prediction:
-    """Boost from the splines' predictions, with the arm among the columns."""
+    """Boost from the surface's predictions, on the leading columns and the arm."""
     import lightgbm
 
-    start, indicators = earlier["splines"], np.eye(task.arms, dtype=np.float32)
-    features = np.hstack([task.columns[task.rows], indicators[task.arm[task.rows]]])
+    start, arms = earlier["interactions"], np.eye(task.arms, dtype=np.float32)
+    columns, y = task.columns[:, start.leading(LEADING)], task.y[task.rows]
     settings = SETTINGS | {"objective": OBJECTIVES[task.scale]}
+    features = np.hstack([columns[task.rows], arms[task.arm[task.rows]]])
+    binned = lightgbm.Dataset(features, y, weight=task.weights[task.rows], params=settings)
     held_out = start.held_out.copy()
     for fold in range(FOLDS):
         kept, held = task.folds[task.rows] != fold, task.folds == fold
-        rows = task.rows[kept]
-        if len(rows) < 20 or np.ptp(task.y[rows]) == 0 or not held.any():
-            continue
-        data = lightgbm.Dataset(
-            features[kept],
-            task.y[rows],
-            weight=task.weights[rows],
-            params=settings,
-            init_score=start.fitted[fold, kept],
-        )
-        booster = lightgbm.Booster(settings, data)
-        for _ in range(ROUNDS):
+        if kept.sum() < 2 * MIN_LEAF or np.ptp(y[kept]) == 0 or not held.any():
+            continue  # nothing to split, or nothing to predict
+        training = binned.subset(np.flatnonzero(kept).tolist()).construct()
+        booster = lightgbm.Booster(settings, training.set_init_score(start.fitted[fold, kept]))
+        for _ in range(TREES):
             booster.update()
-        for arm, indicator in enumerate(indicators):
-            under_arm = np.hstack([task.columns[held], np.tile(indicator, (held.sum(), 1))])
+        for arm, indicators in enumerate(arms):
+            under_arm = np.hstack([columns[held], np.tile(indicators, (held.sum(), 1))])
             held_out[held, arm] += booster.predict(under_arm, raw_score=True, num_threads=1)
-    return Prediction(held_out, start.fitted)
+    return start._replace(held_out=held_out)

@@ -1,33 +1,32 @@
 """A quick additive regression: a line and a spline in each column, shrunk by the evidence.
 
-It screens for overlap, and it is the smooth part of the BART engine's mean.
+It screens for overlap, it is the smooth part of the BART engine's mean, and the cross-fitted
+learners build on its basis.
 """
 
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
-from scipy.linalg import cholesky, lapack
 
 from bci_helpers.core.blocks import Array
 from bci_helpers.models.design import check_size, independent_columns
 from bci_helpers.models.families import CUMULANTS
+from bci_helpers.models.newton import minimise
 
 MAX_KNOTS = 6
 MAX_PRODUCTS = 10  # in each round of screening
 MAX_SPLINE_COLUMNS = 300
 SCREENING_CELLS = 400_000
 FREE = 1e-4  # the precision of a coefficient that is hardly shrunk
-FIRST_PRECISION = 25.0  # before any update, a standardised column moves the outcome by about 0.2
-UPDATES = 8  # of the penalties; more no longer change the predictions
-FENCE = 1.618  # in widths of the middle 90%: 7 SDs from the centre of a normal column
-MAX_STEP = 3.0  # in log odds or log means, for one step of Newton's method
+FENCE = 1.5  # in widths of the middle 90%: about 6.6 SDs from the centre of a normal column
 
 
 @dataclass(frozen=True, eq=False)
 class AdditiveBasis:
     """Standardised columns, a low-rank thin-plate spline in each, and any chosen products."""
 
+    bounds: tuple[Array, Array]  # outlying values are pulled in to these
     means: Array
     scales: Array
     splines: dict[int, tuple[Array, Array]]  # column → knots, and the map to its basis
@@ -37,7 +36,10 @@ class AdditiveBasis:
     def learn(cls, columns: Array, cells: float) -> "AdditiveBasis":
         """Place knots at quantiles, as many as the rows support and ``cells`` of memory allow."""
         rows, width = columns.shape
-        basis = cls(columns.mean(axis=0), columns.std(axis=0), {})
+        bounds = fences(columns)
+        columns = np.asfortranarray(columns.clip(*bounds))
+        scales = np.where(np.ptp(columns, axis=0) > 0, columns.std(axis=0), 1)
+        basis = cls(bounds, columns.mean(axis=0), scales, {})
         count = int(
             min(MAX_KNOTS, rows / 20, min(cells / rows, MAX_SPLINE_COLUMNS) / max(width, 1))
         )
@@ -47,28 +49,34 @@ class AdditiveBasis:
             if len(distinct) < 3:
                 continue
             size = max(2, min(count, len(distinct) - 2))
-            knots = np.quantile(distinct, np.arange(1, size + 1) / (size + 1))
+            shares = np.append(np.arange(1, size + 1) / (size + 1), [0.005, 0.995])
+            bounded = np.interp(shares * (len(distinct) - 1), np.arange(len(distinct)), distinct)
+            knots = bounded[:-2]
             roughness, axes = np.linalg.eigh(np.abs(knots[:, None] - knots) ** 3)
-            knots = np.concatenate([knots, np.quantile(distinct, [0.005, 0.995])])
-            raw = _cubic_terms(values, knots)
+            terms = _cubic_terms(values, bounded)
+            moments = terms @ terms.T / rows
             shape = axes / np.sqrt(np.abs(roughness) + 1e-12) @ axes.T
-            curved = raw[:, 2:] @ shape
-            to_basis = np.vstack([-np.linalg.lstsq(raw[:, :2], curved)[0], shape])  # less a line
-            basis.splines[position] = knots, to_basis / np.sqrt((raw @ to_basis).var(axis=0).sum())
+            line = np.linalg.solve(moments[:2, :2], moments[:2, 2:] @ shape)
+            to_basis = np.vstack([-line, shape])  # the curves, less their straight part
+            size_of_curves = np.sqrt(np.sum((to_basis.T @ terms) ** 2) / rows)
+            basis.splines[position] = bounded, to_basis / size_of_curves
         return basis
 
     def __call__(self, columns: Array) -> Array:
-        linear = (columns - self.means) / self.scales
+        linear = np.ascontiguousarray(self._standardised(columns).T)
         curves = (
-            _cubic_terms(linear[:, position], knots) @ to_basis
+            to_basis.T @ _cubic_terms(linear[position], knots)
             for position, (knots, to_basis) in self.splines.items()
         )
-        products = (_tamed(linear[:, i]) * _tamed(linear[:, j]) for i, j in self.products)
-        return np.column_stack([np.ones(len(linear)), linear, *curves, *products])
+        products = (_tamed(linear[i]) * _tamed(linear[j]) for i, j in self.products)
+        return np.vstack([np.ones(len(columns)), linear, *curves, *products]).T
+
+    def _standardised(self, columns: Array) -> Array:
+        return (columns.clip(*self.bounds) - self.means) / self.scales
 
     def with_products(self, columns: Array, residual: Array) -> "AdditiveBasis":
         """Add the products of two columns that explain more of ``residual`` than chance would."""
-        linear = _tamed((columns - self.means) / self.scales)
+        linear = _tamed(self._standardised(columns))
         covariance = (linear.T * residual) @ linear
         variance = (linear.T**2 * (residual**2 + residual.var()) / 2) @ linear**2
         evidence = np.triu(covariance**2 / (variance + 1e-300), 1)
@@ -88,11 +96,12 @@ class AdditiveBasis:
         return np.array([(0, 0), *lines, *curves, *((3, k) for k in range(len(self.products)))])
 
 
-def fenced(values: Array) -> Array:
-    """Pull in values that lie far outside the middle 90% of their column, such as a code of 999."""
-    low, high = np.quantile(values, [0.05, 0.95], axis=0)
+def fences(values: Array) -> tuple[Array, Array]:
+    """Return the bounds past which a value is far from its column's bulk, as a code of 999 is."""
+    tail = len(values) // 20
+    low, high = np.sort(values, axis=0)[[tail, -1 - tail]]
     reach = np.where(high > low, FENCE * (high - low), np.inf)
-    return np.clip(values, low - reach, high + reach)
+    return low - reach, high + reach
 
 
 def _tamed(standardised: Array) -> Array:
@@ -100,81 +109,64 @@ def _tamed(standardised: Array) -> Array:
 
 
 def _cubic_terms(values: Array, knots: Array) -> Array:
-    """Evaluate 1, x and |x − knot|³. The last two knots are bounds, past which all stay level."""
+    """Return 1, x and |x − knot|³ as rows. Past the last two knots, the bounds, all stay level."""
     values = np.clip(values, *knots[-2:])
-    distance = np.abs(values[:, None] - knots[:-2])
-    return np.column_stack([np.ones_like(values), values, distance * distance * distance])
+    distance = np.abs(values - knots[:-2, None])
+    return np.vstack([np.ones_like(values), values, distance * distance * distance])
 
 
 def fit_additive(
     matrix: Array, groups: Array, y: Array, binary: bool, weights: Array | None = None
 ) -> tuple[Array, Array, float]:
-    """Fit `fit_penalised` to a 0/1 or a standardised continuous ``y``, starting from zero."""
-    weights = np.ones(len(y)) if weights is None else weights
-    scale = "logit" if binary else "identity"
-    return fit_penalised(matrix, groups, y, scale, weights, np.zeros(len(y)))
-
-
-def fit_penalised(
-    matrix: Array, groups: Array, y: Array, scale: str, weights: Array, offset: Array
-) -> tuple[Array, Array, float]:
     """Fit a ridge regression whose penalties maximise the marginal likelihood (MacKay's updates).
 
     Columns with the same kind and source share a prior variance, which is itself drawn towards
-    the average for its kind. Kind 0 is left free. On the logit and log scales each update follows
-    one step of iteratively reweighted least squares.
+    the average for its kind. Kind 0 is left free. A continuous ``y`` should be standardised.
 
     Returns
     -------
     coefficients, precision, variance
-        The posterior mode, each coefficient's prior precision, and the residual variance
-        (the dispersion on the log scale, and 1 on the logit scale).
+        The posterior mode, each coefficient's prior precision, and the residual variance.
     """
+    weights = np.ones(len(y)) if weights is None else weights
     kinds = groups[:, 0]
-    group = np.unique(kinds * (groups[:, 1].max() + 1) + groups[:, 1], return_inverse=True)[1]
-    precision = np.where(kinds == 0, FREE, FIRST_PRECISION)
-    coefficients, eta, variance = np.zeros(len(kinds)), offset, 1.0
-    _, mean, curvature = CUMULANTS[scale](eta)
-    for update in range(UPDATES):
-        if update == 0 or (scale != "identity" and update % 2 == 0):
-            gram = weighted_gram(matrix, weights * curvature)
-        root = inverse_root(gram / variance + np.diag(precision))
-        gradient = (weights * (y - mean)) @ matrix / variance - precision * coefficients
-        step = root.T @ (root @ gradient)
-        change = matrix @ step
-        length = step_length(change, weights, scale)
-        coefficients, eta = coefficients + length * step, eta + length * change
-        _, mean, curvature = CUMULANTS[scale](eta)
-
-        determined = np.maximum(1 - precision * np.vecdot(root.T, root.T), 1e-9)
-        if scale != "logit":
-            misfit = weights @ (y - mean) ** 2 / np.average(curvature, weights=weights)
-            variance = max(misfit / max(len(y) - determined.sum(), 1), 1e-8)
-        size = np.bincount(group, coefficients**2)[group]
-        count = np.bincount(group, determined)[group]
-        typical = np.bincount(kinds, coefficients**2)[kinds] / np.bincount(kinds, determined)[kinds]
-        spread = np.clip((size + typical / 2) / (count + 1 / 2), 1e-6 * variance, 25)
-        precision = np.where(kinds == 0, FREE, 1 / spread)
+    precision = np.where(kinds == 0, FREE, 1.0)
+    target, variance = (weights * y) @ matrix, 1.0
+    coefficients = np.zeros(len(kinds))
+    gram = None if binary else (matrix.T * weights) @ matrix
+    for _ in range(12):
+        if gram is None:
+            cumulant, penalty = CUMULANTS["logit"], np.diag(precision)
+            (coefficients,), (hessian,) = minimise(
+                matrix, cumulant, weights[None], target, penalty, coefficients, iterations=1
+            )
+            covariance = np.linalg.inv(hessian)
+        else:
+            covariance = np.linalg.inv(gram / variance + np.diag(precision))
+            coefficients = covariance @ target / variance
+        determined = np.maximum(1 - precision * np.diag(covariance), 1e-9)
+        if gram is not None:
+            misfit = float(weights @ (y - matrix @ coefficients) ** 2)
+            variance = max(misfit / max(len(y) - determined.sum(), 1), 1e-10)
+        precision = updated_precision(groups, coefficients, determined, variance)
     return coefficients, precision, variance
 
 
-def step_length(change: Array, weights: Array, scale: str) -> Array:
-    """Shorten a Newton step that would move some row too far for the quadratic to be trusted."""
-    if scale == "identity":
-        return np.ones(change.shape[:-1])
-    return MAX_STEP / np.maximum(np.abs(change * (weights > 0)).max(axis=-1), MAX_STEP)
+def updated_precision(
+    groups: Array, coefficients: Array, determined: Array, variance: float
+) -> Array:
+    """Make one of MacKay's updates to each coefficient's prior precision.
 
-
-def weighted_gram(matrix: Array, weights: Array) -> Array:
-    """Return XᵀWX, in the symmetric form that halves the work."""
-    scaled = matrix * np.sqrt(weights)[:, None]
-    return scaled.T @ scaled
-
-
-def inverse_root(hessian: Array) -> Array:
-    """Return the lower triangle R for which RᵀR is the inverse of ``hessian``."""
-    steadied = hessian + np.diag(1e-11 * np.diag(hessian))  # so that rounding leaves it definite
-    return lapack.dtrtri(cholesky(steadied.T, lower=True, check_finite=False), lower=True)[0]
+    ``determined`` is the share of each coefficient that the data, and not the prior, decide. A
+    group's prior variance is its sum of squares over its sum of these shares, with half a
+    coefficient of the size that is typical of its kind added to both.
+    """
+    kinds, sources = groups.T
+    group = kinds * (sources.max() + 1) + sources
+    size, count = np.bincount(group, coefficients**2)[group], np.bincount(group, determined)[group]
+    typical = np.bincount(kinds, coefficients**2)[kinds] / np.bincount(kinds, determined)[kinds]
+    spread = np.clip((size + typical / 2) / (count + 1 / 2), 1e-6 * variance, 25)
+    return np.where(kinds == 0, FREE, 1 / spread)
 
 
 def numeric_columns(frame: pd.DataFrame) -> Array:

@@ -1,0 +1,151 @@
+"""Search for the thresholds and interactions that a sum of curves misses, much as MARS does.
+
+A *factor* is a column, or a step in one. A *term* is a product of up to three factors. Each round
+multiplies the terms found so far by every factor, and keeps the products that explain more of the
+residual than the best of so many would by chance.
+"""
+
+from itertools import combinations
+from typing import NamedTuple
+
+import numpy as np
+
+from bci_helpers.core.blocks import Array
+from bci_helpers.learners.ridge import inverted, lower_root
+
+ROUNDS, SHORTLIST, PICKS = 6, 50, 15  # a round looks closely at 50 products, and keeps 15 at most
+MAX_FACTORS = 3
+MAX_TERMS = 150  # no further round starts, since the regression's work grows as the cube
+CUTS = 32  # quantiles at which a column may step
+MIN_SIDE = 10  # rows on each side of a step
+
+
+class Factor(NamedTuple):
+    """A standardised column or, if ``share`` of its rows exceed ``cut``, a standardised step."""
+
+    column: int
+    cut: float = 0.0
+    share: float = 0.0
+
+    def __call__(self, columns: Array) -> Array:
+        values = columns[:, self.column]
+        if not self.share:
+            return values
+        return ((values > self.cut) - self.share) / np.sqrt(self.share * (1 - self.share))
+
+
+type Term = tuple[Factor, ...]
+
+
+def evaluate(terms: list[Term], columns: Array) -> Array:
+    """Return terms × rows."""
+    known = {factor: factor(columns) for factor in {factor for term in terms for factor in term}}
+    values = np.ones((len(terms), len(columns)))
+    for row, term in zip(values, terms, strict=True):
+        for factor in term:
+            row *= known[factor]
+    return values
+
+
+def search(
+    columns: Array, stepped: Array, known: Array, residual: Array, weights: Array
+) -> list[Term]:
+    """Find terms that explain ``residual`` beyond the ``known`` columns, by weighted least squares.
+
+    Only the columns at the positions ``stepped`` are cut into steps.
+    """
+    columns, root = np.asfortranarray(columns), np.sqrt(weights)
+    by_column = [[Factor(j), *_steps(columns, j, j in stepped)] for j in range(columns.shape[1])]
+    screen = _Screen(columns, by_column)
+    span = _orthonormal(known.T * root)
+    residual = residual * root
+    parents: list[Term] = [(), *((factors[0],) for factors in by_column)]
+    found: list[Term] = []
+    while len(found) < MAX_TERMS and screen.rounds < ROUNDS:
+        residual = residual - (span @ residual) @ span
+        # A row's noise is judged half from its own residual, so that no few rows earn a term.
+        noise = (residual**2 + residual @ residual / max(len(residual) - len(span), 1)) / 2 + 1e-12
+        shortlist, tests = screen.best(parents, root * residual, weights * noise)
+        candidates = evaluate(shortlist, columns) * root
+        candidates -= (candidates @ span.T) @ span
+        # The largest of N chi-squares is near 2 log N, and four neighbouring cuts act as one test.
+        picks = _pick(candidates, residual, noise, bar=2 * np.log(max(tests / 4, 20)))
+        # A product brings its parts with it, so that it does not matter where they were centred.
+        parts = (part for pick in picks for part in _parts(shortlist[pick]))
+        new = [part for part in dict.fromkeys(parts) if part not in found and is_new(part)]
+        if not new:
+            break
+        found += new
+        parents += [term for term in new if len(term) < MAX_FACTORS]
+        added = evaluate(new, columns) * root
+        span = np.vstack([span, _orthonormal(added - (added @ span.T) @ span)])
+    return found
+
+
+def is_new(term: Term) -> bool:
+    """Tell whether a term is more than the constant or a plain column, which every model has."""
+    return len(term) > 1 or any(factor.share for factor in term)
+
+
+class _Screen:
+    """Scores every parent times every factor at once, roughly, in single precision."""
+
+    def __init__(self, columns: Array, by_column: list[list[Factor]]) -> None:
+        self.factors = [factor for factors in by_column for factor in factors]
+        self.values = np.array([factor(columns) for factor in self.factors], np.float32)
+        self.squares, self.columns, self.rounds = self.values**2, columns, 0
+        self.parents = np.empty((0, len(columns)), np.float32)
+
+    def best(self, parents: list[Term], residual: Array, noise: Array) -> tuple[list[Term], int]:
+        """Return the most promising products, and how many were tried."""
+        self.rounds += 1
+        added = evaluate(parents[len(self.parents) :], self.columns)
+        self.parents = np.vstack([self.parents, added], dtype=np.float32)
+        scores = (self.parents * residual.astype(np.float32)) @ self.values.T
+        variances = (self.parents**2 * noise.astype(np.float32)) @ self.squares.T
+        evidence = scores**2 / (variances + 1e-20)
+        evidence[0] *= 10  # a curve has taken most of a lone step, which this score overlooks
+        shortlist: dict[tuple[int, int], Term] = {}  # one cut for each parent and column
+        for position in np.argsort(-evidence, axis=None)[: SHORTLIST * CUTS].tolist():
+            parent, index = divmod(position, len(self.factors))
+            factor = self.factors[index]
+            if (parent, factor.column) not in shortlist:
+                shortlist[parent, factor.column] = tuple(sorted((*parents[parent], factor)))
+            if len(shortlist) == SHORTLIST:
+                break
+        return list(dict.fromkeys(shortlist.values())), evidence.size
+
+
+def _steps(columns: Array, column: int, wanted: bool) -> list[Factor]:
+    if not wanted:
+        return []
+    values, rows = np.sort(columns[:, column]), len(columns)
+    cuts = np.unique(values[(np.linspace(0.025, 0.975, CUTS) * rows).astype(int)])
+    above = rows - np.searchsorted(values, cuts, side="right")
+    wide = np.minimum(above, rows - above) >= MIN_SIDE
+    return [Factor(column, *step) for step in np.c_[cuts, above / rows][wide].tolist()]
+
+
+def _pick(candidates: Array, residual: Array, noise: Array, bar: float) -> list[int]:
+    """Select candidates one by one, each given the earlier ones, while a chi-square passes."""
+    gram, scores = candidates @ candidates.T, candidates @ residual
+    floor = 1e-6 * len(residual)  # a candidate with less than this left adds nothing new
+    variance = (candidates**2 @ noise + floor * noise.mean()) / (gram.diagonal() + floor)
+    picks: list[int] = []
+    while len(picks) < PICKS:
+        evidence = scores**2 / (gram.diagonal() + floor) / variance
+        best = int(evidence.argmax())
+        if evidence[best] < bar:
+            break
+        picks.append(best)
+        slopes = gram[best] / (gram[best, best] + floor)
+        scores, gram = scores - slopes * scores[best], gram - np.outer(slopes, gram[best])
+    return picks
+
+
+def _parts(term: Term) -> list[Term]:
+    return [part for size in range(len(term)) for part in combinations(term, size + 1)]
+
+
+def _orthonormal(vectors: Array) -> Array:
+    return inverted(lower_root(vectors @ vectors.T, 1e-6)) @ vectors
