@@ -1,6 +1,6 @@
 """Bias, RMSE and coverage of every method, beside AIPW, TMLE and DoubleML, on six designs.
 
-    python benchmarks/intervals_study.py           # about an hour of processor time
+    python benchmarks/intervals_study.py           # about 90 minutes of processor time
     python benchmarks/intervals_study.py balanced  # the balanced bootstrap alone, more precisely
 
 Finished cells wait in the temporary folder until the table is stored, so an interrupted run
@@ -30,8 +30,9 @@ DESIGNS = [
     "count_outcome",
     "kang_schafer",
 ]
-REPLICATES = {500: 150, 2000: 50, 200: 100}
+REPLICATES = {500: 300, 2000: 150, 200: 300}
 DRAWS = 400
+DEFAULT = "stack + one-step"
 ALL, FIRST = ["x1", "x2", "x3", "x4"], ["x1"]
 PAPER_MODELS = {  # the covariates of the propensity, and of the outcome model
     "both right": (ALL, ALL),
@@ -79,7 +80,9 @@ def parametric(
 
 
 def estimators(design: str, only: str | None) -> dict[str, Estimator]:
-    """Label each estimator "models/method"."""
+    """Label each estimator "models/method". All but the default are run together."""
+    if only == DEFAULT:
+        return {f"flexible/{DEFAULT}": front_door}
     specifications = PAPER_MODELS if design == "orihara" else {"linear": None}
     chosen = {
         f"{models}/{name}": partial(parametric, name, columns)
@@ -87,7 +90,6 @@ def estimators(design: str, only: str | None) -> dict[str, Estimator]:
         for name in ([only] if only else [*ON_TWO_FITS, "AIPW", "TMLE"])
     }
     flexible = {
-        "flexible/BART + one-step": front_door,
         "flexible/balanced splines": partial(front_door, method="balanced_bootstrap", draws=DRAWS),
         "flexible/DoubleML": double_ml,
     }
@@ -114,6 +116,7 @@ if __name__ == "__main__":
     if sys.argv[1:] == ["balanced"]:
         store("balanced", cached("orihara", 500, 1000, "balanced bootstrap"))
     else:
-        cells = [cached(design, *size) for size in REPLICATES.items() for design in DESIGNS]
+        grid = [(design, *size) for size in REPLICATES.items() for design in DESIGNS]
+        cells = [cached(*each, only) for each in grid for only in (None, DEFAULT)]
         store("intervals", pd.concat(cells))
     memory.clear(warn=False)  # or the next run would not see changes to the package

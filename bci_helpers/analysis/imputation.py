@@ -48,7 +48,6 @@ def _with_indicators(rows: Prepared, incomplete: list[Any]) -> Prepared:
 def _imputed(rows: Prepared, incomplete: list[Any], rng: np.random.Generator) -> Prepared:
     """Impute once, within each arm and given the outcome, by scikit-learn's chained equations."""
     with keep_random_state():
-        from sklearn.experimental import enable_iterative_imputer  # noqa: F401
         from sklearn.impute import IterativeImputer
 
         from bci_helpers.analysis.matching import MeanMatching

@@ -44,7 +44,7 @@ def one_step(models: Models, estimands: list[Estimand]) -> list[Finding]:
         ]
 
     chances = _chances(models, estimands)
-    outcomes = _outcomes(models, estimands, chances)
+    outcomes = _outcomes(models, estimands)
     followed = dropout_weights(study, quick=False)
     _record_dropout(models, "the stack")
     findings = [
@@ -169,7 +169,7 @@ def _chances(models: Models, estimands: list[Estimand]) -> Chances:
     return chances
 
 
-def _outcomes(models: Models, estimands: list[Estimand], chances: Chances) -> Outcomes:
+def _outcomes(models: Models, estimands: list[Estimand]) -> Outcomes:
     """Return each row's mean under each arm, from a formula or learnt by the stack."""
     study = models.study
     if "outcome_model" in models.formulas:
@@ -187,7 +187,6 @@ def _outcomes(models: Models, estimands: list[Estimand], chances: Chances) -> Ou
         exposure=study.exposure.values,
         weights=study.weight.values,
         folds=study.folds(FOLDS),
-        log_propensity=None if study.randomised else chances.log_probabilities,
     )
     scale = "" if study.scale == "identity" else f", on the {study.scale} scale"
     models.used["outcome_model"] = Used(f"the stack{scale}", models.listed, outcomes.shares)

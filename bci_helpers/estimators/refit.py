@@ -21,6 +21,7 @@ from bci_helpers.models.newton import minimise
 from bci_helpers.models.problem import Problem
 
 JACKKNIFE_GROUPS = 1000  # with more clusters than this, or than draws, they are left out in groups
+NARROW = 20  # columns
 LINK_RIDGE = 1.5**-2  # a weak prior that keeps a risk's or a rate's slopes finite
 
 
@@ -44,12 +45,14 @@ class Regression:
         # The columns are standardised, so one ridge suits them all; the intercept is left free.
         self.precision = ridge * np.diag(np.ptp(matrix, axis=0) > 1e-9)
         self.start, self.hessian = np.zeros(matrix.shape[1]), None
+        # Least squares needs one exact step, which is quicker than several rough ones if narrow.
+        self.is_quick = link == "identity" and matrix.shape[1] <= NARROW
 
     def solve(self, weights: Array, target: Array) -> Array:
         """Find the coefficients at which Σ weight × mean × row equals ``target``, in each draw."""
         problem = self.matrix, self.cumulant, weights, target, self.precision
         coefficients, hessian = minimise(*problem, self.start, near=self.hessian)
-        if self.hessian is None:
+        if self.hessian is None and not self.is_quick:
             self.start, self.hessian = coefficients[0], hessian[0]
         return coefficients
 
