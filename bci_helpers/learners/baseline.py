@@ -55,7 +55,7 @@ def _arms_and_curves(task: Task) -> Array:
 
 
 def _postcode_effects(task: Task, weights: Array, eta: Array, others: Array) -> tuple[Array, Array]:
-    """Add random effects to ``eta`` by backfitting. Return the arms' shifts and the rows' effects."""
+    """Backfit random effects on top of ``eta``. Return the arms' shifts and the rows' effects."""
     ridge = np.where(np.arange(others.shape[1]) < task.arms, SLIVER, FIRST_PENALTY)
     slopes, total = np.zeros(len(ridge)), np.zeros(len(eta))
     effects = [np.zeros(codes.max() + 1) for codes in task.levels]

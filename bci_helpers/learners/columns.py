@@ -46,7 +46,7 @@ def code(covariates: pd.DataFrame) -> Coded:
 
 
 def rounded(standardised: Array) -> Array:
-    """Round to two parts in ten million, lest the last bits of the units break a tie between terms."""
+    """Round at the seventh decimal, lest the units' last bits break a tie between terms."""
     return np.rint(standardised * 2**22) / 2**22
 
 

@@ -48,15 +48,16 @@ def evaluate(terms: list[Term], columns: Array) -> Array:
 
 
 def search(
-    columns: Array, stepped: Array, known: Array, residual: Array, weights: Array
+    columns: Array, stepped: Array, known: Array, residual: Array, weights: Array, clustering: Array
 ) -> list[Term]:
     """Find terms that explain ``residual`` beyond the ``known`` columns, by weighted least squares.
 
-    Only the columns at the positions ``stepped`` are cut into steps.
+    Only the columns at the positions ``stepped`` are cut into steps. The evidence for a term is
+    divided by its columns' greatest ``clustering``, or a few steps would pick out single clusters.
     """
     columns, root = np.asfortranarray(columns), np.sqrt(weights)
     by_column = [[Factor(j), *_steps(columns, j, j in stepped)] for j in range(columns.shape[1])]
-    screen = _Screen(columns, by_column)
+    screen = _Screen(columns, by_column, clustering)
     span = _orthonormal(known.T * root)
     residual = residual * root
     parents: list[Term] = [(), *((factors[0],) for factors in by_column)]
@@ -69,7 +70,9 @@ def search(
         candidates = evaluate(shortlist, columns) * root
         candidates -= (candidates @ span.T) @ span
         # The largest of N chi-squares is near 2 log N, and four neighbouring cuts act as one test.
-        picks = _pick(candidates, residual, noise, bar=2 * np.log(max(tests / 4, 20)))
+        bar = 2 * np.log(max(tests / 4, 20))
+        bars = bar * np.array([max(clustering[each.column] for each in term) for term in shortlist])
+        picks = _pick(candidates, residual, noise, bars)
         # A product brings its parts with it, so that it does not matter where they were centred.
         parts = (part for pick in picks for part in _parts(shortlist[pick]))
         new = [part for part in dict.fromkeys(parts) if part not in found and is_new(part)]
@@ -90,10 +93,11 @@ def is_new(term: Term) -> bool:
 class _Screen:
     """Scores every parent times every factor at once, roughly, in single precision."""
 
-    def __init__(self, columns: Array, by_column: list[list[Factor]]) -> None:
+    def __init__(self, columns: Array, by_column: list[list[Factor]], clustering: Array) -> None:
         self.factors = [factor for factors in by_column for factor in factors]
         self.values = np.array([factor(columns) for factor in self.factors], np.float32)
         self.squares, self.columns, self.rounds = self.values**2, columns, 0
+        self.clustering = clustering[[factor.column for factor in self.factors]]
         self.parents = np.empty((0, len(columns)), np.float32)
 
     def best(self, parents: list[Term], residual: Array, noise: Array) -> tuple[list[Term], int]:
@@ -103,7 +107,7 @@ class _Screen:
         self.parents = np.vstack([self.parents, added], dtype=np.float32)
         scores = (self.parents * residual.astype(np.float32)) @ self.values.T
         variances = (self.parents**2 * noise.astype(np.float32)) @ self.squares.T
-        evidence = scores**2 / (variances + 1e-20)
+        evidence = scores**2 / (variances + 1e-20) / self.clustering
         evidence[0] *= 10  # a curve has taken most of a lone step, which this score overlooks
         shortlist: dict[tuple[int, int], Term] = {}  # one cut for each parent and column
         for position in np.argsort(-evidence, axis=None)[: SHORTLIST * CUTS].tolist():
@@ -126,16 +130,16 @@ def _steps(columns: Array, column: int, wanted: bool) -> list[Factor]:
     return [Factor(column, *step) for step in np.c_[cuts, above / rows][wide].tolist()]
 
 
-def _pick(candidates: Array, residual: Array, noise: Array, bar: float) -> list[int]:
-    """Select candidates one by one, each given the earlier ones, while a chi-square passes."""
+def _pick(candidates: Array, residual: Array, noise: Array, bars: Array) -> list[int]:
+    """Select candidates one by one, each given the earlier ones, while one passes its bar."""
     gram, scores = candidates @ candidates.T, candidates @ residual
     floor = 1e-6 * len(residual)  # a candidate with less than this left adds nothing new
     variance = (candidates**2 @ noise + floor * noise.mean()) / (gram.diagonal() + floor)
     picks: list[int] = []
     while len(picks) < PICKS:
-        evidence = scores**2 / (gram.diagonal() + floor) / variance
+        evidence = scores**2 / (gram.diagonal() + floor) / variance / bars
         best = int(evidence.argmax())
-        if evidence[best] < bar:
+        if evidence[best] < 1:
             break
         picks.append(best)
         slopes = gram[best] / (gram[best, best] + floor)

@@ -73,7 +73,8 @@ def _find_terms(
     arms = np.eye(task.arms)[task.arm[task.rows], int(task.arms <= 2) :]
     arms -= arms.mean(axis=0)
     with_arms, known = np.hstack([columns, arms]), np.hstack([curves, arms])
-    found = products.search(with_arms, leading, known, residual, weights)
+    clustering = np.append(task.clustering, np.ones(arms.shape[1]))
+    found = products.search(with_arms, leading, known, residual, weights, clustering)
     struck = (tuple(each for each in term if each.column < columns.shape[1]) for term in found)
     terms = [term for term in dict.fromkeys(struck) if products.is_new(term)]
 

@@ -14,6 +14,7 @@ from threadpoolctl import ThreadpoolController
 from bci_helpers.core.blocks import Array
 from bci_helpers.learners.baseline import averages
 from bci_helpers.learners.columns import code, rounded
+from bci_helpers.learners.ridge import lower_root
 from bci_helpers.learners.splines import splines, surface
 from bci_helpers.learners.task import FOLDS, Learner, Prediction, Task
 from bci_helpers.learners.trees import trees
@@ -23,6 +24,7 @@ __all__ = ["FOLDS", "Chances", "Outcomes", "learn_chances", "learn_outcome"]
 QUICK: dict[str, Learner] = {"averages": averages, "splines": splines}
 FOR_CHANCES: dict[str, Learner] = QUICK | {"interactions": surface}  # trees added only time
 LEARNERS: dict[str, Learner] = FOR_CHANCES | {"boosted trees": trees}
+HALF_STEPS = 12  # towards the most likely shares, which leave a useless learner under 0.0001
 EDGE = 1e-9  # keeps a probability or a rate where its link is finite
 
 
@@ -41,22 +43,6 @@ class Chances(NamedTuple):
     log_probabilities: Array  # rows × classes, kept away from zero for use as weights
     raw: Array  # the same before that, for judging overlap
     shares: dict[str, float]
-
-
-class Stacked(NamedTuple):
-    """The learners' out-of-fold means, their shares, and the noise in their average."""
-
-    means: Array  # learners × rows × arms
-    shares: dict[str, float]
-    variance: float  # of a prediction: the jackknife's, from the folds' models
-
-    @property
-    def weights(self) -> Array:
-        return np.array(list(self.shares.values()))
-
-    @property
-    def average(self) -> Array:
-        return np.tensordot(self.weights, self.means, 1)
 
 
 def learn_outcome(
@@ -102,14 +88,20 @@ def learn_outcome(
         unit = np.average(rate, weights=weights) or 1.0
         rate = rate / unit
     task = Task(*code(covariates), arm, rate, weights, folds, scale)
-    stacked = _stack(task, QUICK if quick else LEARNERS)
-    average = stacked.average
-    rivals = stacked.means[: 0 if quick or len(stacked.means) == 1 else None]
-    # The truth may lie towards any rival: by the rival's share, or as far as the stack is unsure.
-    distances = np.array([np.mean((rival - average) ** 2) for rival in rivals])
-    unsure = stacked.variance / (distances + stacked.variance + EDGE)
-    rival_weights = stacked.weights[: len(rivals)] + unsure
-    return Outcomes(origin + unit * average, origin + unit * rivals, rival_weights, stacked.shares)
+    learnt = _run(task, QUICK if quick else LEARNERS)
+    means = np.array([_means(task, each.held_out) for each in learnt.values()])
+    shares = _least_squares_blend(task.y - means[:, np.arange(len(y)), arm], weights)
+    blend = np.tensordot(shares, means, 1)
+
+    # The truth may lie towards any rival: by that rival's share, or by as much as the blend is
+    # unsure of its own predictions, which the jackknife measures from the folds' models.
+    rivals = means[:0] if quick or len(means) == 1 else means
+    by_fold = [_means(task, each.fitted) for each in learnt.values()]
+    unsure = (FOLDS - 1) * np.tensordot(shares, by_fold, 1).var(axis=0).mean()
+    distances = np.array([np.mean((rival - blend) ** 2) for rival in rivals])
+    rival_weights = shares[: len(rivals)] + unsure / (distances + unsure + EDGE)
+    named = dict(zip(learnt, shares.tolist(), strict=True))
+    return Outcomes(origin + unit * blend, origin + unit * rivals, rival_weights, named)
 
 
 def learn_chances(
@@ -120,52 +112,63 @@ def learn_chances(
     Three or more classes are each learnt against the rest. The arguments are as in `learn_outcome`.
     """
     coded, classes, no_arm = code(covariates), int(labels.max()) + 1, np.zeros(len(labels), int)
-    stacks = []
+    chances, shares = [], []
     for label in [1] if classes == 2 else range(classes):
         task = Task(*coded, no_arm, (labels == label) * 1.0, weights, folds, "logit")
-        stacks.append(_stack(task, QUICK if quick else FOR_CHANCES))
-    raw = np.hstack([each.average for each in stacks])
+        learnt = _run(task, QUICK if quick else FOR_CHANCES)
+        by_learner = np.array([_means(task, each.held_out[:, 0]) for each in learnt.values()])
+        shares.append(_most_likely_blend(task, by_learner))
+        chances.append(shares[-1] @ by_learner)
+    raw = np.column_stack(chances)
     raw = np.hstack([1 - raw, raw]) if classes == 2 else raw / raw.sum(axis=1, keepdims=True)
     # No row may stand for more than √m of the m rows in its class (Ionides's truncation). That
     # tames the weights in a small table, and lets go of them as the table grows.
     tamed = np.maximum(raw, raw.mean(axis=0) / np.sqrt(np.bincount(labels).clip(1)))
     tamed /= tamed.sum(axis=1, keepdims=True)
-    shares = np.mean([each.weights for each in stacks], axis=0).tolist()
-    return Chances(np.log(tamed), np.log(raw), dict(zip(stacks[0].shares, shares, strict=True)))
+    named = dict(zip(learnt, np.mean(shares, axis=0).tolist(), strict=True))
+    return Chances(np.log(tamed), np.log(raw), named)
 
 
-def _stack(task: Task, learners: dict[str, Learner]) -> Stacked:
-    """Run the learners in order, and weigh them."""
-    done: dict[str, Prediction] = {}
+def _run(task: Task, learners: dict[str, Learner]) -> dict[str, Prediction]:
+    """Run the learners in order. With no column to learn from, the first is enough."""
+    learnt: dict[str, Prediction] = {}
     with _threads().limit(limits=1):  # so that the number of cores cannot change a result
         for name, learner in learners.items():
-            prediction = learner(task, done)
-            done[name] = prediction
+            learnt[name] = learner(task, learnt)
             if not task.columns.size:
                 break
-    low, high = _plausible_range(task)
-    means = np.array([task.mean(each.held_out).clip(low, high) for each in done.values()])
-    shares = _shares(task, means)
-    by_fold = [task.mean(each.fitted).clip(low, high) for each in done.values()]
-    variance = (FOLDS - 1) * np.tensordot(shares, by_fold, 1).var(axis=0).mean()
-    return Stacked(means, dict(zip(done, shares.tolist(), strict=True)), variance)
+    return learnt
 
 
-def _plausible_range(task: Task) -> tuple[float, float]:
-    """Bound the predictions, which may otherwise run wild for a row far from all others."""
+def _means(task: Task, eta: Array) -> Array:
+    """Turn predictions into bounded means, as they may run wild for a row far from all others."""
     if task.scale == "logit":
-        return EDGE, 1 - EDGE
-    low, high = task.y.min(), task.y.max()
-    return EDGE if task.scale == "log" else low - (high - low), high + (high - low) + EDGE
+        return task.mean(eta).clip(EDGE, 1 - EDGE)
+    reach = np.ptp(task.y) + EDGE
+    low = EDGE if task.scale == "log" else task.y.min() - reach
+    return task.mean(eta).clip(low, task.y.max() + reach)
 
 
-def _shares(task: Task, means: Array) -> Array:
-    """Find the weights, not negative and adding to 1, that give the least squared error."""
-    errors = (task.y - means[:, np.arange(len(task.y)), task.arm]) * np.sqrt(task.weights)
-    triangle = np.linalg.qr(errors.T, "r") / (np.linalg.norm(errors, axis=1).min() + EDGE)
-    # Asking also that the weights add to 1 finds them up to a factor. The small ridge makes
-    # learners that agree share equally.
-    system = np.vstack([triangle, 1e-4 * np.eye(len(means)), np.ones(len(means))])
+def _most_likely_blend(task: Task, chances: Array) -> Array:
+    """Find the shares of the learners' probabilities that maximise the likelihood.
+
+    Plain squared error would overlook small probabilities, which make the largest weights and
+    reveal a lack of overlap. So it is divided by the current blend's variance, again and again.
+    """
+    shares = np.full(len(chances), 1 / len(chances))
+    for _ in range(HALF_STEPS):
+        weights = task.weights / task.curvature(shares @ chances)
+        shares = (shares + _least_squares_blend(task.y - chances, weights)) / 2
+    return shares
+
+
+def _least_squares_blend(errors: Array, weights: Array) -> Array:
+    """Find the shares, not negative and adding to 1, that give the least squared error."""
+    products = (errors * weights) @ errors.T
+    # The small ridge makes learners that agree share equally.
+    root = lower_root(products / (products.diagonal().min() + EDGE), 1e-8)
+    # Asking also that the shares add to 1 finds them up to a factor.
+    system = np.vstack([root.T, np.ones(len(errors))])
     shares = nnls(system, np.eye(len(system))[-1])[0]
     return shares / shares.sum()
 

@@ -11,7 +11,9 @@ from bci_helpers.core.blocks import Array
 from bci_helpers.models.families import expit
 
 FOLDS = 5  # ten cost half as much again, and were no more accurate
-MAX_TRAINING_ROWS = 40_000  # past this, more rows cost time and hardly move the corrected estimate
+# The corrected estimate's bias is a product of two models' errors, so a sample can train them.
+# The sample grows with the table, so that the bias still falls faster than the standard error.
+TRAINING_ROWS, TRAINING_SHARE = 24_000, 0.05
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,11 +41,31 @@ class Task:
     def rows(self) -> Array:
         """The rows to learn from: all with an outcome, or a sample of each large stratum."""
         observed = np.flatnonzero(self.weights)
-        if len(observed) <= MAX_TRAINING_ROWS:
+        size = max(TRAINING_ROWS, int(TRAINING_SHARE * len(observed)))
+        if len(observed) <= size:
             return observed
         strata = [observed[self.strata[observed] == each] for each in np.unique(self.strata)]
-        most = MAX_TRAINING_ROWS // len(strata)
-        return np.sort(np.concatenate([spread_sample(rows, most) for rows in strata]))
+        return np.sort(
+            np.concatenate([spread_sample(rows, size // len(strata)) for rows in strata])
+        )
+
+    @cached_property
+    def clustering(self) -> Array:
+        """For each column, roughly how many rows count as one: the design effect, or 1.
+
+        Folds keep clusters whole, so a column that belongs to clusters is dealt unevenly among
+        them. Its chi-square against the folds, per degree of freedom, is about a cluster's size.
+        """
+        sizes, folds = np.ones(self.columns.shape[1]), self.folds[self.rows]
+        bins = (2 * self.columns[self.rows].T + 8).clip(0, 15).astype(int)  # half an SD wide
+        for column, values in enumerate(bins):
+            counts = np.bincount(values * FOLDS + folds, minlength=16 * FOLDS).reshape(16, FOLDS)
+            expected = np.outer(counts.sum(axis=1), counts.sum(axis=0)) / len(folds)
+            chi_square = np.sum((counts - expected) ** 2 / (expected + 1e-9))
+            freedom = (counts.any(axis=1).sum() - 1) * (FOLDS - 1)
+            if chi_square > 2 * freedom + 20:  # independent rows get here once in 10,000 at most
+                sizes[column] = chi_square / freedom
+        return sizes
 
     def mean(self, eta: Array) -> Array:
         """Apply the inverse link."""

@@ -6,6 +6,7 @@ import numpy as np
 
 from bci_helpers.learners.splines import LEADING
 from bci_helpers.learners.task import FOLDS, Prediction, Task
+from bci_helpers.models.sampling import keep_random_state
 
 OBJECTIVES = {"identity": "regression", "logit": "cross_entropy", "log": "poisson"}
 TREES = 30  # few and small, as they start from a good fit; the stack decides how far to trust them
@@ -25,8 +26,9 @@ SETTINGS = {
 
 
 def trees(task: Task, earlier: Mapping[str, Prediction]) -> Prediction:
-    """Boost from the surface's predictions, on the leading columns and the arm."""
-    import lightgbm
+    """Boost from the ``interactions`` learner, on the leading columns and the arm."""
+    with keep_random_state():
+        import lightgbm
 
     start, arms = earlier["interactions"], np.eye(task.arms, dtype=np.float32)
     columns, y = task.columns[:, start.leading(LEADING)], task.y[task.rows]
