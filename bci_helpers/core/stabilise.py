@@ -3,15 +3,17 @@
 1. The correction is made on the outcome's own scale, with weights that sum to one in each arm, so
    a risk stays between 0 and 1 and a rate stays positive.
 2. Each arm gets half a row of prior data, because resampling cannot see events that did not
-   happen. For a risk this is Jeffreys' prior, half an event and half a non-event. For any other
-   outcome it is half of a residual, picked in proportion to its square, which is Jeffreys' prior
-   for a Poisson count and allows for a skewed outcome's unseen tail.
+   happen. For a risk this is Jeffreys' prior, half an event and half a non-event. For a count or
+   a cost it is half of a positive residual, picked in proportion to its size, which for a rare
+   Poisson count is Jeffreys' prior again. Otherwise it is half of any residual, picked in
+   proportion to its square, which corrects the interval for skewness to second order.
 3. The draws are stretched as a normal is to a Student's t, since a few clusters, or a few heavily
    weighted rows, measure the noise only roughly.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy.special import expit, logit
@@ -56,11 +58,17 @@ class Evidence:
         donors = donors if donors.any() else np.full(1, float(scale == "log"))
         return cls(scale, row_share[:, arms], size[:, arms], donors, freedom, inflation)
 
+    @cached_property
+    def chances(self) -> Array:
+        """The chance that each residual is the one picked for the prior row."""
+        sizes = TINY + (self.residuals if self.scale == "log" else self.residuals**2)
+        return sizes / sizes.sum()
+
     def surprise(self, power: int) -> Array:
         """Return a moment of what one whole prior row adds to an arm's mean."""
         if self.scale == "logit":
             return self.row_share**power
-        moment = np.average(self.residuals**power, weights=self.residuals**2 + TINY)
+        moment = np.average(self.residuals**power, weights=self.chances)
         return (self.row_share * self.size) ** power * moment
 
     def with_prior_row(self, observed: Array, rng: np.random.Generator) -> Array:
@@ -69,8 +77,7 @@ class Evidence:
         if self.scale == "logit":
             non_event = self.row_share * rng.gamma(0.5, size=observed.shape)
             return (observed + weight) / (1 + weight + non_event)
-        chances = self.residuals**2 + TINY
-        residual = rng.choice(self.residuals, observed.shape, p=chances / chances.sum())
+        residual = rng.choice(self.residuals, observed.shape, p=self.chances)
         return observed + weight * self.size * residual
 
     def adjustment(self, sums: Sums) -> Array:
@@ -130,16 +137,15 @@ def _of_own_cell(study: Study, table: Array) -> Array:
 def _residual_size(study: Study, scale: str, used: Array, residual: Array) -> Array:
     """Measure each arm's residuals, so that arms lend each other their shape but not their size.
 
-    A count or a cost is measured by the average outcome that is not zero. An arm may have none,
-    so the average of all arms counts as one more.
+    A count or a cost is measured by the geometric mean of the outcomes that are not zero. An arm
+    may have none, so that of all arms counts as one more.
     """
     if scale != "log":
         return study.by_cell(np.abs(residual)) / np.maximum(study.by_cell(used), 1)
     positive = used & (study.y > 0)
-    overall = study.y[positive].mean() if positive.any() else study.y.max()
-    count = study.by_cell(positive)
-    own = np.where(count, study.by_cell(positive * study.y) / np.maximum(count, 1), overall)
-    return own * (overall / own) ** (1 / (count + 1))
+    logs = np.log(np.where(positive, study.y, 1))
+    overall = logs[positive].mean() if positive.any() else np.log(study.y.max())
+    return np.exp((study.by_cell(logs) + overall) / (study.by_cell(positive) + 1))
 
 
 def _design_effect(study: Study, influence: Array) -> float:
