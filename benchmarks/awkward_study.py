@@ -11,14 +11,15 @@ from bci_helpers.estimators.methods import METHODS
 
 REPLICATES = 300
 DRAWS = 1000
+ESTIMATORS = {
+    name: partial(front_door, method=name, draws=DRAWS) for name in METHODS if name != "liao_zigler"
+}
 
 
 def run(replicates: int = REPLICATES, seed: int = 1) -> pd.DataFrame:
-    methods = [name for name in METHODS if name != "liao_zigler"]
-    estimators = {name: partial(front_door, method=name, draws=DRAWS) for name in methods}
     tables = {
         case.__name__: bci.simulation_study(
-            case, estimators, replicates=replicates, seed=seed, n_jobs=-1
+            case, ESTIMATORS, replicates=replicates, seed=seed, n_jobs=-1
         )
         for case in CASES
     }

@@ -13,7 +13,8 @@ from store import front_door, store
 import bci_helpers as bci
 from bci_helpers.simulate import Simulated
 
-REPLICATES = 500
+REPLICATES = 1000
+SLOW_REPLICATES = {"missing covariates": 400, "1,000 postcodes": 300}
 ARMS = np.array(["placebo", "low", "middle", "high"])
 GAIN_IN_GROUP = 0.6  # how much more the rows with g = 1 gain; half of all rows have it
 
@@ -118,12 +119,12 @@ CELLS: dict[str, tuple[dict[str, Any], dict[str, Any], Callable[[Any], Any]]] = 
 }
 
 
-def run(replicates: int = REPLICATES, seed: int = 1) -> pd.DataFrame:
+def run(seed: int = 1) -> pd.DataFrame:
     tables = [
         bci.simulation_study(
             partial(study, **design),
             {label: partial(analyse, options, pick)},
-            replicates=replicates,
+            replicates=SLOW_REPLICATES.get(label, REPLICATES),
             seed=seed,
             n_jobs=-1,
         )

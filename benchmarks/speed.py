@@ -4,6 +4,8 @@ CausalPy needs PyMC 5, and so an environment of its own:
 
     python -m venv causalpy && causalpy/bin/pip install causalpy
     CAUSALPY_PYTHON=causalpy/bin/python python benchmarks/speed.py
+
+With ACIC_FOLDER set to the folder that acic.py describes, it times one of those sets too.
 """
 
 import logging
@@ -19,8 +21,11 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
+from awkward import simulated
 from peers import double_ml
+from store import front_door
 from timing import duration, peak_gigabytes, study, timed, write
 
 import bci_helpers as bci
@@ -151,11 +156,58 @@ def tilting() -> Iterator[Row]:
 
 
 def default_estimate() -> Iterator[Row]:
-    nets = bci.simulate.mosquito_nets_truth(bci.load("mosquito_nets"))
-    roles = {"treatment": "net", "outcome": "malaria_risk", "covariates": NETS}
-    ours = timed(lambda: bci.estimate(nets.data, **roles, seed=1), 5)[0]
-    peer = timed(lambda: double_ml(nets, 1), 5)[0], 1, "DoubleML, LightGBM"
-    yield versus("Default `estimate`, nets", (ours, 1), peer, "2×")
+    """DoubleML runs on one thread or two, whichever is faster."""
+    large, names = study(100_000, 10)
+    cases = {
+        "nets": (bci.simulate.mosquito_nets_truth(bci.load("mosquito_nets")), {}, "1×"),
+        "100,000 × 10": (simulated(large, np.nan, names), {}, "2×"),
+    }
+    if folder := os.environ.get("ACIC_FOLDER"):
+        covariates = pd.read_parquet(Path(folder) / "covariates.parquet")
+        rows = pd.read_parquet(Path(folder) / "replicate2.parquet").query("setting == 1")
+        data = covariates.assign(a=rows["z"].to_numpy(), y=rows["y"].to_numpy())
+        att = simulated(data, np.nan, list(covariates)), {"estimand": "att"}, "1×"
+        cases["an ACIC 2016 set, 4,802 × 58"] = att
+    for label, (case, options, target) in cases.items():
+        ours = timed(partial(front_door, case, 1, **options), 5)[0]
+        peer = partial(double_ml, case, 1, "ATTE" if options else "ATE")
+        seconds = min(timed(partial(peer, threads=threads), 3)[0] for threads in (1, 2))
+        yield versus(f"Default `estimate`, {label}", (ours, 1), (seconds, 1, "DoubleML"), target)
+
+
+def options() -> Iterator[Row]:
+    for rows in (2000, 100_000):
+        data, names = study(rows, 10)
+        turn = np.arange(rows)
+        data = data.assign(arm=data["a"] + 2 * (turn % 2), group=(turn // 2 % 10).astype(str))
+        data = data.astype({"group": "category"})
+        estimate = partial(bci.estimate, data, outcome="y", covariates=[*names, "group"], seed=1)
+        one = timed(partial(estimate, treatment="a"), 3)[0]
+        for label, asked in {
+            "four arms": {"treatment": "arm", "control": 0},
+            "ten subgroups": {"treatment": "a", "by": "group"},
+        }.items():
+            seconds = timed(partial(estimate, **asked), 3)[0]
+            yield [
+                f"Default `estimate`, {label}, {rows:,} × 11",
+                duration(seconds),
+                f"Ours for one effect: {duration(one)}",
+                f"{seconds / one:.1f}× the time",
+                "at most 2×",
+            ]
+
+
+def scaling(label: str, job: Callable[[pd.DataFrame, list[str]], object]) -> Row:
+    """Compare a million rows with a tenth as many."""
+    tenth = timed(partial(job, *study(100_000, 20)), 3)[0]
+    whole = timed(partial(job, *study(1_000_000, 20)), warm_up=False)[0]
+    return [
+        f"{label}, 1,000,000 × 20",
+        f"{duration(whole)}, {peak_gigabytes():.2f} GB",
+        f"Ours at 100,000 rows: {duration(tenth)}",
+        f"{whole / tenth:.1f}× the time",
+        "at most 12×, under 2 GB",
+    ]
 
 
 def million_rows() -> Iterator[Row]:
@@ -164,28 +216,14 @@ def million_rows() -> Iterator[Row]:
         bci.g_computation(bci.fit(f"b ~ a + {terms}", data, seed=1), "a")
         bci.liao_zigler(bci.fit(f"a ~ {terms}", data, seed=1), "b")
 
-    tenth = timed(partial(job, *study(100_000, 20)), 3)[0]
-    whole = timed(partial(job, *study(1_000_000, 20)), warm_up=False)[0]
-    yield [
-        "Two logistic fits, g-computation and Liao–Zigler, 1,000,000 × 20",
-        f"{duration(whole)}, {peak_gigabytes():.2f} GB",
-        f"Ours at 100,000 rows: {duration(tenth)}",
-        f"{whole / tenth:.1f}× the time",
-        "at most 12×, under 2 GB",
-    ]
+    yield scaling("Two logistic fits, g-computation and Liao–Zigler", job)
 
 
 def large_estimate() -> Iterator[Row]:
-    data, names = study(100_000, 10)
-    roles = {"treatment": "a", "outcome": "y", "covariates": names}
-    seconds = timed(lambda: bci.estimate(data, **roles, seed=1), warm_up=False)[0]
-    yield [
-        "Default `estimate`, 100,000 × 10",
-        f"{duration(seconds)}, {peak_gigabytes():.2f} GB",
-        "",
-        "",
-        "under 2 GB",
-    ]
+    def job(data: pd.DataFrame, names: list[str]) -> None:
+        bci.estimate(data, treatment="a", outcome="y", covariates=names, seed=1)
+
+    yield scaling("Default `estimate`", job)
 
 
 def collect(job: Callable[[], Iterator[Row]]) -> list[Row]:
@@ -200,6 +238,7 @@ JOBS = (
     new_process,
     tilting,
     default_estimate,
+    options,
     million_rows,
     large_estimate,
 )
@@ -211,5 +250,5 @@ if __name__ == "__main__":
             rows = pool.submit(collect, each).result()
         print(*rows, sep="\n", flush=True)
         table += rows
-    peers = ["numpy", "bambi", "pymc", "nutpie", "doubleml"]
+    peers = ["numpy", "bambi", "pymc", "nutpie", "doubleml", "lightgbm"]
     write("speed", ["Job", "Ours", "Peer", "Speed-up", "Target"], table, peers)
