@@ -14,7 +14,7 @@ from bci_helpers.estimators.standardisation import g_computation
 from bci_helpers.estimators.weighting import iptw
 from bci_helpers.models.base import LinearFit
 from bci_helpers.models.fitting import fit
-from bci_helpers.models.glm import Prior
+from bci_helpers.models.priors import Prior
 
 type Results = dict[str, Any]
 

@@ -141,12 +141,6 @@ def read_levels(values: pd.Series, gaps: bool = False) -> tuple[Array, tuple[Any
     return codes, tuple(_as_written(label) for label in labels)
 
 
-def match_level(values: pd.Series, label: Any) -> Any:
-    """Return the value of a cleaned column that a user means by ``label``."""
-    levels = values.unique().tolist()
-    return levels[find_label(label, levels, values.name)]
-
-
 def find_label(label: Any, labels: Sequence[Any], name: Hashable) -> int:
     """Return the position among a column's ``labels`` of the one that a user means."""
     for position, each in enumerate(labels):

@@ -12,7 +12,7 @@ from bci_helpers.core.limits import MAX_LEVELS
 from bci_helpers.core.study import Study
 from bci_helpers.diagnostics.overlap import unsupported
 from bci_helpers.errors import CollapseError
-from bci_helpers.models.families import expit
+from bci_helpers.models.families.links import expit
 
 WELL_BALANCED = 0.1
 MIN_ARM_ESS = 10  # or a tenth of the arm, if that is fewer

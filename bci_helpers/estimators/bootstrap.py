@@ -32,8 +32,8 @@ from bci_helpers.estimators.refit import (
     require_regression,
 )
 from bci_helpers.models.base import Fit
-from bci_helpers.models.design import orthogonalise
 from bci_helpers.models.problem import Problem
+from bci_helpers.models.redundancy import orthogonalise
 
 DRAWS = 2000
 MAX_GAP = 0.01  # the imbalance, in SDs, above which a balancing problem counts as unsolved

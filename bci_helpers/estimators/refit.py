@@ -15,10 +15,10 @@ from bci_helpers.core.stabilise import Evidence, stabilised_means
 from bci_helpers.core.study import Study
 from bci_helpers.errors import CollapseError
 from bci_helpers.models.base import Fit, LinearFit
-from bci_helpers.models.design import independent_columns, invert
-from bci_helpers.models.families import CUMULANTS, INVERSE_LINKS
+from bci_helpers.models.families.links import CUMULANTS, INVERSE_LINKS
 from bci_helpers.models.newton import minimise
 from bci_helpers.models.problem import Problem
+from bci_helpers.models.redundancy import independent_columns, invert
 
 JACKKNIFE_GROUPS = 1000  # with more clusters than this, or than draws, they are left out in groups
 NARROW = 20  # columns

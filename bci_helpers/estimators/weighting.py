@@ -18,8 +18,8 @@ from bci_helpers.estimators.frequentist import Estimates
 from bci_helpers.estimators.inputs import read_request, require_fit
 from bci_helpers.estimators.refit import fixed_design, require_regression
 from bci_helpers.models.base import Fit
-from bci_helpers.models.design import orthogonalise
 from bci_helpers.models.logistic import Logistic
+from bci_helpers.models.redundancy import orthogonalise
 
 STANDARD_ERRORS = ("m_estimation", "sandwich", "least_squares")
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bci_helpers.core.blocks import Array
-from bci_helpers.models.families import expit
+from bci_helpers.models.families.links import expit
 
 FOLDS = 5  # ten cost half as much again, and were no more accurate
 MAX_TRAINING_ROWS = 40_000  # past this, more rows cost time and hardly move the corrected estimate

@@ -10,9 +10,10 @@ import numpy as np
 import pandas as pd
 
 from bci_helpers.core.blocks import Array
-from bci_helpers.models.design import check_size, independent_columns
-from bci_helpers.models.families import CUMULANTS
+from bci_helpers.core.limits import check_size
+from bci_helpers.models.families.links import CUMULANTS
 from bci_helpers.models.newton import minimise
+from bci_helpers.models.redundancy import independent_columns
 
 MAX_KNOTS = 6
 MAX_PRODUCTS = 10  # in each round of screening

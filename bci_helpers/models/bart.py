@@ -20,8 +20,9 @@ from bci_helpers.errors import ConvergenceError, TableError, choose
 from bci_helpers.models.additive import fit_additive
 from bci_helpers.models.bart_features import Features
 from bci_helpers.models.base import Fit, both_levels, check_same_rows
-from bci_helpers.models.families import FAMILIES, Family, log_odds
-from bci_helpers.models.families.base import Rows
+from bci_helpers.models.families import FAMILIES
+from bci_helpers.models.families.base import Family, Rows
+from bci_helpers.models.families.links import log_odds
 from bci_helpers.models.forest import Forests, Sampler, as_dataset
 from bci_helpers.models.problem import Problem
 from bci_helpers.models.sampling import diagnose_chains
@@ -109,7 +110,7 @@ class BartFit(Fit):
     @property
     def coefficients(self) -> pd.DataFrame:
         """Raise an error that says what to use instead, since trees have no coefficients."""
-        raise NoCoefficientsError(
+        raise AttributeError(  # which leaves hasattr working
             "A BART fit has no coefficients, so no summary() or to_arviz() either. Use predict() "
             "for draws of the mean, or pass the fit to an estimator and summarise the effect."
         )
@@ -140,13 +141,9 @@ class BartFit(Fit):
         columns = self.features.columns(frame)
         return lambda rows: log_odds(self._predict(columns[rows])[1], "probit")
 
-    def central_log_odds(self, frame: pd.DataFrame) -> Array:
-        return log_odds(self._chain_means(frame), "probit")
-
     def central_log_probabilities(self, frame: pd.DataFrame, by_chain: bool = False) -> Array:
-        if by_chain:
-            return both_levels(self.central_log_odds(frame))
-        return both_levels(log_odds(self._chain_means(frame).mean(axis=1), "probit"))
+        eta = self._chain_means(frame)
+        return both_levels(log_odds(eta if by_chain else eta.mean(axis=1), "probit"))
 
     def _chain_means(self, frame: pd.DataFrame) -> Array:
         self._require_binary()
@@ -161,10 +158,6 @@ class BartFit(Fit):
             return eta.reshape(len(eta), self.chains, -1).mean(axis=2)
 
         return stack_blocks(block, len(frame), self.n_draws)
-
-    def _require_binary(self) -> None:
-        if self.family != "bernoulli":
-            raise ValueError(f"Log odds need a model of a yes/no response, not {self.description}.")
 
     def select(self, draws: Array) -> Self:
         return replace(self, order=self.order[draws], chains=1)
@@ -187,10 +180,6 @@ class BartFit(Fit):
                 "with more draws."
             )
         return checks
-
-
-class NoCoefficientsError(AttributeError):
-    """Trees were asked for coefficients. As an AttributeError, it leaves ``hasattr`` working."""
 
 
 def fit_bart(

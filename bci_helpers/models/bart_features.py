@@ -9,7 +9,7 @@ from bci_helpers.core.blocks import Array
 from bci_helpers.models.additive import AdditiveBasis, fit_additive
 from bci_helpers.models.base import Fit
 from bci_helpers.models.design import Design
-from bci_helpers.models.families import expit
+from bci_helpers.models.families.links import expit
 from bci_helpers.models.priors import fences
 from bci_helpers.models.problem import Problem
 

@@ -11,8 +11,8 @@ from bci_helpers.core import tables
 from bci_helpers.core.blocks import Array, Block, stack_blocks, sum_blocks
 from bci_helpers.core.limits import MAX_CELLS
 from bci_helpers.errors import TableError
-from bci_helpers.models.families import FAMILIES, INVERSE_LINKS, log_odds
-from bci_helpers.models.families.links import softplus
+from bci_helpers.models.families import FAMILIES
+from bci_helpers.models.families.links import INVERSE_LINKS, log_odds, softplus
 from bci_helpers.models.problem import Problem
 from bci_helpers.models.sampling import keep_random_state
 
@@ -104,13 +104,6 @@ class Fit(ABC):
         :meta private:
         """
 
-    @abstractmethod
-    def central_log_odds(self, frame: pd.DataFrame) -> Array:
-        """Return those log odds at the mean linear predictor, as rows × chains.
-
-        :meta private:
-        """
-
     def log_probabilities(self, frame: pd.DataFrame) -> Block:
         """Return blocks of each level's log probability, as rows × draws × levels.
 
@@ -119,13 +112,16 @@ class Fit(ABC):
         log_odds = self.log_odds(frame)
         return lambda rows: both_levels(log_odds(rows))
 
+    @abstractmethod
     def central_log_probabilities(self, frame: pd.DataFrame, by_chain: bool = False) -> Array:
         """Return those at the mean linear predictor, as rows × (chains ×) levels.
 
         :meta private:
         """
-        central = both_levels(self.central_log_odds(frame))
-        return central if by_chain else central[:, 0]
+
+    def _require_binary(self) -> None:
+        if self.family != "bernoulli":
+            raise ValueError(f"Log odds need a model of a yes/no response, not {self.description}.")
 
     def total(self, frame: pd.DataFrame, weights: Array) -> Array:
         """Return ``weights @ mean``, one row of draws for each row of weights.
@@ -255,16 +251,14 @@ class LinearFit(Fit):
         return weights @ self.problem.design.matrix(frame) @ self.beta
 
     def log_odds(self, frame: pd.DataFrame) -> Block:
-        if self.family != "bernoulli":
-            raise ValueError(f"Log odds need a model of a yes/no response, not {self.description}.")
+        self._require_binary()
         eta = self.linear_predictor(frame)
         return lambda rows: log_odds(eta(rows), self.link)
 
-    def central_log_odds(self, frame: pd.DataFrame) -> Array:
-        return self._central().log_odds(frame)(slice(None))
-
-    def _central(self) -> Self:
-        return replace(self, theta=self.theta.mean(axis=0, keepdims=True))
+    def central_log_probabilities(self, frame: pd.DataFrame, by_chain: bool = False) -> Array:
+        at_mean = replace(self, theta=self.theta.mean(axis=0, keepdims=True))
+        central = at_mean.log_probabilities(frame)(slice(None))
+        return central if by_chain else central[:, 0]
 
     def select(self, draws: Array) -> Self:
         auxiliary = {name: values[draws] for name, values in self.auxiliary.items()}

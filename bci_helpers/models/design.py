@@ -13,9 +13,7 @@ from bci_helpers.core.blocks import Array
 from bci_helpers.core.limits import check_size
 from bci_helpers.errors import TableError
 from bci_helpers.models.factors import Categories, Factor
-from bci_helpers.models.redundancy import Redundancy, independent_columns, invert, orthogonalise
-
-__all__ = ["Design", "GroupTerm", "Term", "independent_columns", "invert", "orthogonalise"]
+from bci_helpers.models.redundancy import Redundancy, independent_columns
 
 CHECKED_ROWS = 200  # enough to show that a term depends on the other rows
 FAR_OFF = 5  # how many ranges from zero a variable must lie for its powers to lose precision
@@ -113,11 +111,6 @@ class Design:
     def fixed_variables(self) -> tuple[Any, ...]:
         """The columns that the fixed terms use."""
         return _variables(self._fixed())
-
-    @property
-    def variables(self) -> tuple[Any, ...]:
-        """The columns that any term uses, those of the fixed terms first."""
-        return _variables(self._fixed() + self._grouped())
 
     def interacts(self, a: Hashable, b: Hashable) -> bool:
         """Say whether some fixed or group-level term holds both columns."""

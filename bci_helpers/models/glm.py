@@ -10,9 +10,7 @@ from bci_helpers.core import tables
 from bci_helpers.core.blocks import Array
 from bci_helpers.core.limits import MAX_LEVELS, check_size
 from bci_helpers.errors import TableError, choose, listing
-from bci_helpers.models.design import independent_columns, invert
-from bci_helpers.models.families import Family
-from bci_helpers.models.families.base import Rows
+from bci_helpers.models.families.base import Family, Rows
 from bci_helpers.models.newton import maximise
 from bci_helpers.models.priors import (
     LINK_SLOPE,
@@ -23,6 +21,7 @@ from bci_helpers.models.priors import (
     typical_spread,
 )
 from bci_helpers.models.problem import Problem
+from bci_helpers.models.redundancy import independent_columns, invert
 
 FEW_EVENTS = 5  # in a category; with fewer, the prior decides much of its risk
 
@@ -90,13 +89,7 @@ def read_rows(problem: Problem) -> tuple[Rows, Array]:
     fitted = problem.observed & (problem.weights > 0)
     part = slice(None) if fitted.all() else fitted  # a slice copies nothing
     matrix, design = problem.design.fixed(problem.data)[part], problem.design
-    keep, triangle = independent_columns(matrix, "Intercept" in design.terms)
-    if len(keep) < matrix.shape[1]:
-        lost = np.delete(design.labels[: matrix.shape[1]], keep).tolist()
-        raise TableError(
-            f"The rows with an observed {problem.response!r} say nothing about {listing(lost)}: "
-            "some category has no such row. Merge it with another, or leave the term out."
-        )
+    _, triangle = independent_columns(matrix, "Intercept" in design.terms)
     if unseen := [x for code, x in enumerate(problem.levels) if code not in problem.y[fitted]]:
         raise TableError(f"No fitted row has {problem.response!r} equal to {listing(unseen)}.")
     matrix, weights = matrix @ invert(triangle), problem.weights[part]

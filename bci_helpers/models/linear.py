@@ -11,8 +11,9 @@ from bci_helpers.core.blocks import Array, Block
 from bci_helpers.errors import choose
 from bci_helpers.models.base import Fit, LinearFit
 from bci_helpers.models.design import Design
-from bci_helpers.models.families import FAMILIES, INVERSE_LINKS, expit
+from bci_helpers.models.families import FAMILIES
 from bci_helpers.models.families.levels import cuts_from, log_softmax
+from bci_helpers.models.families.links import INVERSE_LINKS, expit
 from bci_helpers.models.sampling import Sample
 
 
@@ -89,10 +90,6 @@ class CategoricalFit(LinearFit):
     def log_probabilities(self, frame: pd.DataFrame) -> Block:
         matrix, beta = self.problem.design.matrix(frame), self._by_level()
         return lambda rows: np.moveaxis(log_softmax(matrix[rows] @ beta), 0, -1)
-
-    def central_log_probabilities(self, frame: pd.DataFrame, by_chain: bool = False) -> Array:
-        central = self._central().log_probabilities(frame)(slice(None))
-        return central if by_chain else central[:, 0]
 
     def mean(self, frame: pd.DataFrame) -> Block:
         log_probabilities = self.log_probabilities(frame)

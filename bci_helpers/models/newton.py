@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from bci_helpers.core.blocks import Array, stack_blocks
-from bci_helpers.models.families import Cumulant
+from bci_helpers.models.families.links import Cumulant
 
 TOLERANCE = 1e-9  # on the squared Newton decrement, which is in units of log likelihood
 JITTER = 1e-8  # keeps a Hessian invertible where the data say nothing

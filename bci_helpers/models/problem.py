@@ -142,7 +142,7 @@ def column_problem(
         design=design,
         table=data,
         data=data,
-        predictors=design.variables,
+        predictors=design.fixed_variables,
         response=response,
         y=y,
         levels=tuple(levels),

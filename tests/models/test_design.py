@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 import bci_helpers as bci
 from bci_helpers.core.tables import clean_table
 from bci_helpers.errors import TableError
-from bci_helpers.models.design import build_design, independent_columns, invert
+from bci_helpers.models.design import build_design
 from bci_helpers.models.factors import Factor
 from bci_helpers.models.problem import column_problem, curved, read_problem
+from bci_helpers.models.redundancy import independent_columns, invert
 
 
 @pytest.fixture(scope="module")

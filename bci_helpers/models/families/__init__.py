@@ -6,19 +6,7 @@ from bci_helpers.core.tables import is_binary
 from bci_helpers.errors import TableError, choose, listing
 from bci_helpers.models.families import costs, levels, simple
 from bci_helpers.models.families.base import Family
-from bci_helpers.models.families.links import CUMULANTS, INVERSE_LINKS, Cumulant, expit, log_odds
 from bci_helpers.models.problem import Problem
-
-__all__ = [
-    "CUMULANTS",
-    "FAMILIES",
-    "INVERSE_LINKS",
-    "Cumulant",
-    "Family",
-    "choose_family",
-    "expit",
-    "log_odds",
-]
 
 FAMILIES: dict[str, Family] = {
     "gaussian": simple.Gaussian(),
@@ -37,8 +25,6 @@ MANY_LEVELS = ("ordinal", "categorical")
 def choose_family(family: str | None, problem: Problem) -> str:
     """Infer the family where none is given, and check that the response suits it."""
     y, name = problem.y[problem.observed], problem.response
-    if not y.size:
-        raise TableError(f"Column {name!r} is missing in every row: there is nothing to fit.")
     if np.ptp(y) == 0:
         raise TableError(f"Column {name!r} has only one value, {y[0]:g}: there is nothing to fit.")
     has_exposure, many_levels = problem.exposure_name is not None, len(problem.levels) > 2
@@ -47,7 +33,7 @@ def choose_family(family: str | None, problem: Problem) -> str:
     elif family is None:
         family = "poisson" if has_exposure else "bernoulli" if is_binary(y) else "gaussian"
     family = choose(ALIASES.get(family, family), FAMILIES, "family")
-    if has_exposure and not FAMILIES[family].takes_exposure:
+    if has_exposure and FAMILIES[family].link != "log":
         raise ValueError(f"exposure= needs a count family or a cost family, not {family!r}.")
     if many_levels and family not in MANY_LEVELS:
         raise TableError(

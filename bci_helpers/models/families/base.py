@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from bci_helpers.core.blocks import Array, sum_blocks
+from bci_helpers.core.stabilise import LINKS
 from bci_helpers.models.design import Design
-from bci_helpers.models.families.links import LINKS
 from bci_helpers.models.priors import NormalPrior, Prior, PriorBuilder
 
 STEP = 1e-6  # for finite differences in θ, which has no units
@@ -46,10 +46,9 @@ class Family(ABC):
     Methods take ``theta`` as parameters × draws, and ``dispersion`` as one value or one per draw.
     """
 
-    link: str
+    link: str  # a family whose link is "log" takes an exposure
     dispersion: str | None = None  # the name of a positive parameter for the spread
     extra: str | None = None  # the name by which ``priors=`` reaches the added parameters
-    takes_exposure = False
     conjugate = False  # whether θ is exactly normal given the dispersion
     guards_tails = False  # whether `held_dispersion` should be asked
     variance_power = 0.0  # the variance grows about as this power of the mean
@@ -69,9 +68,9 @@ class Family(ABC):
     def pymc_logp(self, rows: Rows, eta: Any, extra: Any, dispersion: Any) -> Any:
         """Return each row's log likelihood in PyMC, given η and the added parameters."""
 
-    @abstractmethod
     def score(self, rows: Rows, theta: Array, dispersion: Any) -> Array:
-        """Return the log likelihood's gradient, as parameters × draws, for a block of rows."""
+        """Return the gradient as parameters × draws, from which the next two methods work."""
+        raise NotImplementedError
 
     def derivatives(self, rows: Rows, theta: Array, dispersion: Any) -> tuple[Array, Array]:
         """Return the gradient and the information (minus the Hessian) at one θ."""
@@ -88,8 +87,8 @@ class Family(ABC):
 
     def level(self, rows: Rows) -> float:
         """Return the linear predictor of a model with no predictors."""
-        rate = rows.average(rows.y) / rows.average(rows.exposure)
-        return LINKS[self.link](rate)
+        link, _ = LINKS[self.link]
+        return float(link(rows.average(rows.y) / rows.average(rows.exposure)))
 
     def start(self, rows: Rows, constant: Array, size: int) -> Array:
         """Return a θ from which to seek the mode. ``constant`` makes the linear predictor 1."""
@@ -126,11 +125,6 @@ class SimpleFamily(Family):
     @abstractmethod
     def slopes(self, y: Array, exposure: Array, eta: Array, dispersion: Any) -> tuple[Array, Array]:
         """Return each row's first derivative in η, and minus its second."""
-
-    def score(self, rows: Rows, theta: Array, dispersion: Any) -> Array:
-        eta = rows.matrix @ theta
-        slope, _ = self.slopes(rows.y[:, None], rows.exposure[:, None], eta, dispersion)
-        return (rows.matrix.T * rows.weights) @ slope
 
     def derivatives(self, rows: Rows, theta: Array, dispersion: Any) -> tuple[Array, Array]:
         slope, curvature = self.slopes(rows.y, rows.exposure, rows.matrix @ theta, dispersion)

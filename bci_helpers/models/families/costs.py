@@ -16,8 +16,8 @@ SEVERITY_SLOPE = 0.5  # prior SD of the change in a claim's log size per SD of a
 class Gamma(SimpleFamily):
     """Positive amounts with mean μ = exposure × exp(η) and variance μ² / α."""
 
-    link, dispersion, takes_exposure, variance_power = "log", "alpha", True, 2.0
-    guards_tails = True
+    link, dispersion = "log", "alpha"
+    guards_tails, variance_power = True, 2.0
 
     def check(self, y: Array) -> str | None:
         hint = '. For costs with zeros, use family="hurdle_gamma"' if y.min() == 0 else ""
@@ -56,7 +56,7 @@ class HurdleGamma(Family):
     """
 
     link, dispersion, extra = "log", "alpha", "severity"
-    takes_exposure, guards_tails, variance_power = True, True, 1.5
+    guards_tails, variance_power = True, 1.5
 
     def check(self, y: Array) -> str | None:
         if y.min() > 0:

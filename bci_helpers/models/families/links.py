@@ -49,7 +49,6 @@ def _log(eta: Array) -> tuple[Array, Array, Array]:
 
 
 CUMULANTS: dict[str, Cumulant] = {"identity": _identity, "logit": _logit, "log": _log}
-LINKS: dict[str, Callable[[float], float]] = {"identity": float, "log": np.log, "logit": logit}
 INVERSE_LINKS: dict[str, Callable[[Array], Array]] = {
     "identity": lambda eta: eta,
     "log": np.exp,

@@ -81,7 +81,7 @@ class Bernoulli(SimpleFamily):
 class Poisson(SimpleFamily):
     """Y ~ Poisson(exposure × exp(η))."""
 
-    link, takes_exposure, variance_power = "log", True, 1.0
+    link, variance_power = "log", 1.0
 
     def check(self, y: Array) -> str | None:
         wrong = y[(y < 0) | (y % 1 != 0)]
