@@ -10,11 +10,12 @@ from scipy.special import logit
 from bci_helpers.core import tables
 from bci_helpers.core.blocks import Array
 from bci_helpers.errors import ConvergenceError, choose
+from bci_helpers.models.bambi_model import bambi_design, bambi_problem, terms_of
 from bci_helpers.models.base import LinearFit
 from bci_helpers.models.families import ALIASES, FAMILIES
 from bci_helpers.models.families.links import INVERSE_LINKS
 from bci_helpers.models.linear import CategoricalFit, OrdinalFit, TwoPartFit
-from bci_helpers.models.problem import Problem, bambi_design, bambi_problem
+from bci_helpers.models.problem import Problem
 from bci_helpers.models.sampling import diagnose_chains
 
 MAX_RHAT = 1.05
@@ -98,9 +99,7 @@ def _coefficients(model: Any, posterior: Any, parameter: str) -> tuple[Array, li
     """Return one parameter's coefficients in its design's order, and their variables' names."""
     part = model.parameters[parameter]
     prefix = f"{part.prefix}_" if part.prefix else ""
-    terms = [*(part.design.common.terms if part.design.common else ())]
-    terms += part.design.group.terms if part.design.group else ()
-    names = [part.terms[x].alias or prefix + x for x in terms if x not in part.offset_terms]
+    names = [part.terms[term.name].alias or prefix + term.name for term in terms_of(part)]
     draws = posterior.sizes["chain"] * posterior.sizes["draw"]
     levels = len(model.response_term.levels) - 1 if model.family.name == "categorical" else 1
     blocks = [_draws(posterior[name]).reshape(draws, levels, -1) for name in names]

@@ -1,8 +1,8 @@
-"""From a formula to a `Design`: our own formulas, and those of a model that Bambi has built.
+"""From a formula to a `Design`.
 
-This is the only file that knows a formula library. formulaic parses a formula and multiplies out
-its terms, and Python computes what is inside a call. Both see only stand-ins for the user's names
-and labels, so that a column called ``C`` or ``class`` is like any other.
+formulaic parses a formula and multiplies out its terms, and Python's own parser reads what is
+inside a call. Both see only stand-ins for the user's names and labels, so that a column called
+``C`` or ``class`` is like any other. Such text is called ``code`` below.
 """
 
 import ast
@@ -20,7 +20,7 @@ from formulaic.parser import DefaultFormulaParser, DefaultOperatorResolver, type
 
 from bci_helpers.core import tables
 from bci_helpers.core.blocks import Array
-from bci_helpers.errors import TableError, choose
+from bci_helpers.errors import TableError
 from bci_helpers.models import design
 from bci_helpers.models.design import Design, Factors, GroupTerm
 from bci_helpers.models.factors import Categories, Factor, bs, column_factor, read
@@ -360,116 +360,3 @@ def _choose_dummies(terms: list[Factors]) -> list[Factors]:
         coded[term] = tuple(full.get(each, each) for each in term)
         same_numbers.append(categories)
     return [coded[term] for term in terms]
-
-
-def bambi_rows(model: Any) -> pd.DataFrame:
-    """Return the rows that Bambi kept, which under ``dropna=True`` are the complete ones."""
-    used = model.parameters[model.family.likelihood.parent].design.data.columns
-    return model.data.loc[model.data[used].notna().all(axis=1).to_numpy()]
-
-
-def bambi_response(model: Any) -> tuple[str, Array, tuple[Any, ...]]:
-    """Return the name, values and any levels of a Bambi model's response, as Bambi coded it."""
-    response, rows = model.response_term, bambi_rows(model)
-    name, y = response.name, np.asarray(response.data, float)
-    labelled = response.term.kind == "categoric"
-    if y.size != len(rows) or (np.ndim(response.term.data) > 1 and not labelled):
-        raise ValueError(
-            f"The response {name!r} is not one number for each row. Weighted, censored, truncated "
-            "and binomial responses cannot be read. For weights, use bci_helpers.fit with weights=."
-        )
-    y = y.ravel()
-
-    levels: tuple[Any, ...] = ()
-    if labelled and name in rows:
-        values = [rows[name][y == code].unique().tolist() for code in np.unique(y)]
-        # y["a"] codes every other label as 0.
-        levels = tuple(each[0] if len(each) == 1 else f"not {values[-1][0]}" for each in values)
-        y = np.unique(y, return_inverse=True)[1].astype(float)
-    elif labelled:
-        raise ValueError(f"The labelled response {name!r} must be a column. Make it beforehand.")
-    return name, y, levels
-
-
-def bambi_exposure(model: Any) -> Array | None:
-    """Return the exposure that a Bambi model's offsets stand for, if it has any."""
-    offsets = model.parameters[model.family.likelihood.parent].offset_terms.values()
-    return np.exp(sum(np.ravel(term.data) for term in offsets)) if offsets else None
-
-
-def bambi_variables(model: Any) -> tuple[str, ...]:
-    """List the columns that the model of any parameter uses, leaving out offsets."""
-    parts = model.conditional_parameters.values()
-    terms = [term for part in parts for term in (*_fixed_terms(part), *_group_terms(part))]
-    names = (name for term in terms for name in sorted(term.var_names) if name in model.data)
-    return tuple(dict.fromkeys(names))
-
-
-def bambi_design(model: Any, parameter: str) -> Design:
-    """Return the design of one of a Bambi model's parameters, with all of Bambi's columns."""
-    modelled = model.conditional_parameters
-    part = modelled[choose(parameter, modelled, "modelled parameter")]
-    if part.hsgp_terms or (part.offset_terms and parameter != model.family.likelihood.parent):
-        raise ValueError("from_bambi takes no hsgp() term, and an offset() only for the mean.")
-    rows = bambi_rows(model).reset_index(drop=True)
-
-    terms = [_reuse(term, rows) for term in _fixed_terms(part)]
-    groups = []
-    for term in _group_terms(part):
-        by = tuple(_grouping(each, rows) for each in term.factor.components)
-        group = GroupTerm(_reuse(term.expr, rows), by)
-        design.check_rebuilt(term.name, group.codes(rows), term.factor.data.argmax(axis=1))
-        groups.append(group)
-    return design.build_design(terms, rows, groups)
-
-
-def _fixed_terms(part: Any) -> list[Any]:
-    terms = part.design.common.terms if part.design.common else {}
-    return [term for name, term in terms.items() if name not in part.offset_terms]
-
-
-def _group_terms(part: Any) -> list[Any]:
-    return list(part.design.group.terms.values()) if part.design.group else []
-
-
-def _ask(component: Any, every_level: pd.DataFrame | None, frame: pd.DataFrame) -> Array:
-    """Ask a component of Bambi's for its columns. C() refuses rows that lack a level, so pad."""
-    if every_level is None:
-        return component.eval_new_data(frame)
-    padded = pd.concat([frame[every_level.columns], every_level], ignore_index=True)
-    return component.eval_new_data(padded)[: len(frame)]
-
-
-def _reuse(term: Any, rows: pd.DataFrame) -> Factors:
-    """Wrap one of Bambi's terms, having checked that it codes other rows as it did these."""
-    factors = []
-    for component in getattr(term, "components", []):  # the intercept has none
-        columns = tuple(name for name in sorted(component.var_names) if name in rows)
-        discrete = component.kind == "categoric"
-        every_level = None
-        if discrete and component.name.startswith(("C(", "S(", "T(")):
-            examples = np.unique(component.value, axis=0, return_index=True)[1]
-            every_level = rows[list(columns)].take(examples)
-        source = partial(_ask, component, every_level)
-        tags = [x[len(component.name) + 1 : -1] for x in component.labels if x != component.name]
-        factors.append(Factor(component.name, columns, source, tags, discrete))
-
-    # A term such as x - np.mean(x) or x > np.median(x) shows itself on a subset, or on a lone row.
-    fitted = np.asarray(term.data, float).reshape(len(rows), -1)
-    sample, totals = design.spaced_rows(len(rows)), fitted.sum(axis=1)
-    for subset in (sample, sample[::2], [totals.argmin()], [totals.argmax()]):
-        try:
-            rebuilt = design.multiply(tuple(factors), rows.take(subset))
-        except (IndexError, KeyError, TypeError, ValueError):
-            rebuilt = None
-        design.check_rebuilt(term.name, rebuilt, fitted[subset])
-    return tuple(factors)
-
-
-def _grouping(component: Any, rows: pd.DataFrame) -> Categories:
-    columns = tuple(name for name in sorted(component.var_names) if name in rows)
-    levels = pd.Index(component.levels)
-    if len(columns) != 1 or not rows[columns[0]].isin(levels).all():
-        raise ValueError(f"The grouping {component.name!r} must be a column. Make it beforehand.")
-    source = partial(read, columns[0])
-    return Categories(component.name, columns, source, component.levels, levels=levels, full=True)

@@ -1,4 +1,4 @@
-"""What is to be fitted: a response, a design and the rows, from a formula, columns or Bambi."""
+"""What is to be fitted: a response, a design and the rows, from a formula or from columns."""
 
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
@@ -14,9 +14,6 @@ from bci_helpers.errors import TableError, choose, listing
 from bci_helpers.models import formulas
 from bci_helpers.models.design import Design, Factors, build_design
 from bci_helpers.models.factors import column_factor
-from bci_helpers.models.formulas import bambi_design
-
-__all__ = ["Problem", "bambi_design", "bambi_problem", "column_problem", "curved", "read_problem"]
 
 COPY_CORRELATION = 1 - 1e-7  # above this, two columns differ only in units, origin and rounding
 
@@ -167,28 +164,6 @@ def curved(data: pd.DataFrame, covariates: Sequence[Hashable], spline_df: int) -
     correlations = np.corrcoef([data[name].to_numpy(float) for name in varied])
     copies = np.tril(np.abs(correlations) > COPY_CORRELATION, k=-1).any(axis=1)
     return [name for name, copy in zip(varied, copies, strict=True) if not copy]
-
-
-def bambi_problem(model: Any) -> Problem:
-    """Read the rows, response and design of a `bambi.Model`, all coded as Bambi coded them."""
-    table = tables.as_frame(formulas.bambi_rows(model))
-    response, y, levels = formulas.bambi_response(model)
-    exposure = formulas.bambi_exposure(model)
-    return Problem(
-        formula=model.formula.main,
-        design=bambi_design(model, model.family.likelihood.parent),
-        table=table,
-        data=table.reset_index(drop=True),
-        predictors=formulas.bambi_variables(model),
-        response=response,
-        y=y,
-        levels=levels,
-        ordered=bool(levels) and tables.is_ordered(table[response]),
-        transformed=formulas.changes_scale(model.formula.main),
-        exposure=np.ones(len(table)) if exposure is None else exposure,
-        exposure_name=None if exposure is None else "exposure",
-        weights=np.ones(len(table)),
-    )
 
 
 def _holds_labels(values: pd.Series) -> bool:

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 
 import bci_helpers as bci
 from bci_helpers.errors import OverlapError, TableError
+from bci_helpers.models.bambi_model import bambi_design, bambi_problem
 from bci_helpers.models.formulas import variables
-from bci_helpers.models.problem import bambi_design, bambi_problem, read_problem
+from bci_helpers.models.problem import read_problem
 
 
 def make_table(seed=0, rows=200):
