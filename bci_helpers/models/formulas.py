@@ -6,6 +6,7 @@ inside a call. Both see only stand-ins for the user's names and labels, so that 
 """
 
 import ast
+import operator
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -27,7 +28,25 @@ from bci_helpers.models.factors import Categories, Factor, bs, column_factor, re
 
 _NUMPY = "abs clip cos exp log log10 log1p log2 maximum minimum sin sqrt square where"
 _KEEP_UNITS = ("I", "C", "abs", "clip", "maximum", "minimum", "where")
-_CODINGS = {"C": "Treatment", "T": "Treatment", "S": "Sum"}  # the calls that make categories
+_ARITHMETIC: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+}
+_COMPARISONS: dict[type, Callable[..., Any]] = {
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+}
 _SCALE = partial(transforms.scale, ddof=0)
 # Each of these keeps what it learns from the fitted rows in the dictionary given as `_state`.
 _LEARNED: dict[str, Callable[..., Any]] = {"bs": bs, "poly": transforms.poly}
@@ -61,7 +80,7 @@ def _show(code: str | ast.AST) -> str:
 @lru_cache(maxsize=4096)
 def _columns(code: str) -> tuple[str, ...]:
     """List the columns that some code reads. In C(g, Sum), only the first argument is one."""
-    if code.startswith(("C(", "S(", "T(")) and (arguments := _arguments(_tree(code))):
+    if code.startswith("C(") and (arguments := _arguments(_tree(code))):
         code = ast.unparse(arguments[0])
     return tuple(dict.fromkeys(map(_show, re.findall(r"_name_\w*", code))))
 
@@ -176,12 +195,11 @@ def changes_scale(formula: str) -> bool:
     return changes(_tree(_hide(formula).partition("~")[0]))
 
 
-class _Coder(ast.NodeTransformer):
+class _Coder:
     """Fixes what a formula's factors mean on one table: as the user gave it, and cleaned."""
 
     def __init__(self, table: pd.DataFrame, data: pd.DataFrame) -> None:
         self.table, self.data = table, data
-        self.functions: dict[str, Any] = {}
 
     def factor(self, code: str) -> Factor:
         """Return a column or a call as a factor."""
@@ -191,8 +209,8 @@ class _Coder(ast.NodeTransformer):
         if code.isidentifier():
             return column_factor(self.data, name)
         try:
-            if code.startswith(("C(", "S(", "T(")):
-                return self._coded(code)
+            if code.startswith("C("):
+                return self.categories(code)
             source = self._source(code)
             values = source(self.data)
         except (ArithmeticError, IndexError, SyntaxError, TypeError, ValueError) as error:
@@ -212,100 +230,112 @@ class _Coder(ast.NodeTransformer):
 
     def categories(self, code: str) -> Categories:
         """Take the values of a column or a call as labels, even if they are numbers."""
-        if code.startswith(("C(", "S(", "T(")):
-            return self._coded(code)
+        if code.startswith("C("):
+            return self._with_coding(code)
         name, source = _show(code), self._source(code)
         codes, levels = pd.factorize(source(self.data), sort=True)
         spellings = levels.tolist()
-        if code.isidentifier() and not isinstance(levels, pd.Categorical):
+        if code.isidentifier() and not isinstance(levels, pd.Categorical):  # "Yes" is now 1.0
             written = tables.column(self.table, name).iloc[np.unique(codes, return_index=True)[1]]
             spellings = [each.strip() if isinstance(each, str) else each for each in written]
         elif isinstance(_tree(code), ast.Compare):
             spellings = [bool(level) for level in spellings]
         return Categories(name, _columns(code), source, spellings, levels=pd.Index(levels.tolist()))
 
-    def _coded(self, code: str) -> Categories:
-        """Read C(g), C(g, Sum) or C(g, Treatment("b")), or the short forms S(g) and T(g, "b")."""
+    def _with_coding(self, code: str) -> Categories:
+        """Read C(g), C(g, Sum) or C(g, Treatment("b"))."""
         values, *options = _arguments(_tree(code))
-        categories, coding = self.categories(ast.unparse(values)), _CODINGS[code[0]]
-        if code[0] == "C" and len(options) == 1:
-            coding, options = _show(options[0]).partition("(")[0], _arguments(options[0])
+        categories = self.categories(ast.unparse(values))
+        coding = _show(options[0]).partition("(")[0] if options else "Treatment"
         if coding not in ("Treatment", "Sum") or len(options) > 1:
             raise ValueError('write C(g), C(g, Sum) or C(g, Treatment("reference label"))')
-        reference = len(categories.tags) - 1 if coding == "Sum" else 0
-        if options:
-            label = ast.literal_eval(self.visit(options[0]))
-            reference = tables.find_label(label, categories.tags, categories.name)
         sums = coding == "Sum"
+        reference = len(categories.tags) - 1 if sums else 0
+        if options and (named := _arguments(options[0])):
+            reference = tables.find_label(_literal(named[0]), categories.tags, categories.name)
         return replace(categories, name=_show(code), reference=reference, sum_to_zero=sums)
 
     def _source(self, code: str) -> Callable[[pd.DataFrame], Any]:
-        columns = {each: _show(each) for each in re.findall(r"_name_\w*", code)}
-        return partial(_evaluate, ast.unparse(self.visit(_tree(code))), columns, self.functions)
+        """Return the function that computes some code from any rows."""
+        return partial(_apply, _as_array, [self._read(_tree(code))], {})
 
-    def _is_category(self, node: ast.AST) -> bool:
-        named = isinstance(node, ast.Name) and node.id.startswith("_name_")
-        return named and self.data[_show(node)].dtype == "category"
+    def _read(self, node: ast.expr) -> Any:
+        """Return a constant's value, and for anything else a function of the rows."""
+        match node:
+            case ast.Name() if _is_column(node):
+                return partial(read, _show(node))
+            case ast.Name() | ast.Constant():
+                return _literal(node)
+            case ast.UnaryOp(sign, value) if type(sign) in _ARITHMETIC:
+                return partial(_apply, _ARITHMETIC[type(sign)], [self._read(value)], {})
+            case ast.BinOp(left, sign, right) if type(sign) in _ARITHMETIC:
+                sides = [self._read(left), self._read(right)]
+                return partial(_apply, _ARITHMETIC[type(sign)], sides, {})
+            case ast.Compare(left, [sign], [right]) if type(sign) in _COMPARISONS:
+                sides = [self._compared(left, right), self._compared(right, left)]
+                truth = partial(_apply, _COMPARISONS[type(sign)], sides, {})
+                return partial(_apply, operator.mul, [1.0, truth], {})  # so that truths add up
+            case ast.Call(ast.Name("I"), [value], []):
+                return self._read(value)
+            case ast.Call(name, arguments, keywords):
+                function = _function(ast.unparse(name))
+                if self._is_category(_arguments(node)[0]):
+                    raise ValueError(f"{_show(name)} needs numbers")
+                options = {each.arg: self._read(each.value) for each in keywords}
+                return partial(_apply, function, [*map(self._read, arguments)], options)
+        raise ValueError(f"{_show(node)} has no meaning there")
 
-    def generic_visit(self, node: ast.AST) -> ast.AST:
-        """Refuse everything but arithmetic, and the names, comparisons and calls handled below."""
-        if isinstance(node, ast.expr) and not isinstance(node, ast.BinOp | ast.UnaryOp):
-            raise ValueError(f"{_show(node)} has no meaning there")
-        return super().generic_visit(node)
+    def _compared(self, node: ast.expr, other: ast.expr) -> Any:
+        """Read one side of a comparison, swapping a label for the value that it has once cleaned."""
+        value = self._read(node)
+        if callable(value) or not (isinstance(value, str) or self._is_category(other)):
+            return value
+        if not _is_column(other):
+            raise ValueError("a label can only be compared with a column")
+        known = self.categories(ast.unparse(other))
+        return known.levels.tolist()[tables.find_label(value, known.tags, known.name)]
 
-    def visit_Constant(self, node: ast.Constant) -> ast.AST:
-        return node
+    def _is_category(self, node: ast.expr) -> bool:
+        return _is_column(node) and self.data[_show(node)].dtype == "category"
 
-    def visit_Name(self, node: ast.Name) -> ast.AST:
-        return ast.Constant(_show(node)[1:-1]) if node.id.startswith("_label_") else node
 
-    def visit_Compare(self, node: ast.Compare) -> ast.AST:
-        """Swap a label for the value that it has once cleaned, and make the result 0 or 1."""
-        sides = [self.visit(side) for side in (node.left, *node.comparators)]
-        for column, label in (sides[:2], sides[1::-1]):
-            if isinstance(label, ast.Constant) and isinstance(column, ast.Name):
-                if isinstance(label.value, str) or self._is_category(column):
-                    known = self.categories(column.id)
-                    position = tables.find_label(label.value, known.tags, known.name)
-                    label.value = known.levels.tolist()[position]
-            elif isinstance(label, ast.Constant) and isinstance(label.value, str):
-                raise ValueError("a label can only be compared with a column")
-        return ast.BinOp(ast.Constant(1.0), ast.Mult(), ast.Compare(sides[0], node.ops, sides[1:]))
+def _is_column(node: ast.expr) -> bool:
+    return isinstance(node, ast.Name) and node.id.startswith("_name_")
 
-    def visit_Call(self, node: ast.Call) -> ast.AST:
-        """Allow only the listed functions, and give each use of one its own memory."""
-        name, arguments = ast.unparse(node.func), _arguments(node)
-        if name == "I" and len(arguments) == 1:
-            return self.visit(arguments[0])
-        if name in ("B", "binary"):  # with no value named, Bambi takes the first
-            first = ast.Constant(self.categories(ast.unparse(arguments[0])).levels.tolist()[0])
-            return self.visit(ast.Compare(arguments[0], [ast.Eq()], arguments[1:] or [first]))
-        if name in _LEARNED:
-            function = partial(_LEARNED[name], _state={})
-        elif name.removeprefix("np.") in _NUMPY.split():
-            function = getattr(np, name.removeprefix("np."))
-        elif name == "offset":
-            raise ValueError("use exposure= in place of offset()")
-        else:
-            known = ", ".join(["C", "I", "binary", *_LEARNED, *_NUMPY.split()])
-            raise ValueError(f"it calls an unknown function, {name}. A formula may use {known}")
-        if self._is_category(arguments[0]):
-            raise ValueError(f"{name} needs numbers")
-        alias = f"function{len(self.functions)}"
-        self.functions[alias] = function
-        keywords = [self.visit(each) for each in node.keywords]
-        return ast.Call(ast.Name(alias), [self.visit(each) for each in node.args], keywords)
+
+def _literal(node: ast.expr) -> Any:
+    """Return a label without its quotes, or a number, True, False or None."""
+    is_label = isinstance(node, ast.Name) and node.id.startswith("_label_")
+    return _show(node)[1:-1] if is_label else ast.literal_eval(node)
 
 
 def _arguments(node: ast.AST) -> list[ast.expr]:
     return [*node.args, *(x.value for x in node.keywords)] if isinstance(node, ast.Call) else []
 
 
-def _evaluate(code: str, columns: dict[str, str], functions: dict, frame: pd.DataFrame) -> Any:
-    """Run code that `_Coder` has checked. It sees its columns and functions, and nothing else."""
-    visible = {stand_in: read(name, frame) for stand_in, name in columns.items()}
+def _function(name: str) -> Callable[..., Any]:
+    """Look up a function that a formula may call. Each use of one gets its own memory."""
+    if name in _LEARNED:
+        return partial(_LEARNED[name], _state={})
+    if name.removeprefix("np.") in _NUMPY.split():
+        return getattr(np, name.removeprefix("np."))
+    if name == "offset":
+        raise ValueError("use exposure= in place of offset()")
+    known = ", ".join(["C", "I", *_LEARNED, *_NUMPY.split()])
+    raise ValueError(f"it calls an unknown function, {name}. A formula may use {known}")
+
+
+def _apply(function: Callable[..., Any], arguments: list, options: dict, rows: pd.DataFrame) -> Any:
+    """Call a function, having computed those of its arguments that depend on the rows."""
+
+    def value(argument: Any) -> Any:
+        return argument(rows) if callable(argument) else argument
+
     with np.errstate(all="ignore"):  # the design refuses a value that is not finite, by name
-        values = eval(code, {"__builtins__": {}}, visible | functions)
+        return function(*map(value, arguments), **{key: value(x) for key, x in options.items()})
+
+
+def _as_array(values: Any) -> Any:
     return values if isinstance(values, pd.Categorical) else np.asarray(values)
 
 
