@@ -21,10 +21,11 @@ from bci_helpers.models.additive import fit_additive
 from bci_helpers.models.bart_features import Features
 from bci_helpers.models.base import Fit, both_levels, check_same_rows
 from bci_helpers.models.families import FAMILIES
-from bci_helpers.models.families.base import Family, Rows
+from bci_helpers.models.families.base import Family
 from bci_helpers.models.families.links import log_odds
 from bci_helpers.models.forest import Forests, Sampler, as_dataset
 from bci_helpers.models.problem import Problem
+from bci_helpers.models.rows import Rows
 from bci_helpers.models.sampling import diagnose_chains
 
 MAX_ROWS = 1_000_000

@@ -11,10 +11,10 @@ from bci_helpers.errors import ConvergenceError, choose
 from bci_helpers.models import laplace
 from bci_helpers.models.base import Fit
 from bci_helpers.models.families import ALIASES, FAMILIES, MANY_LEVELS, choose_family
-from bci_helpers.models.families.base import Rows
-from bci_helpers.models.glm import GLM, read_rows, specify
+from bci_helpers.models.glm import GLM, specify
 from bci_helpers.models.linear import from_sample
 from bci_helpers.models.problem import Problem, read_problem
+from bci_helpers.models.rows import Rows, read_rows
 from bci_helpers.models.sampling import Sample, keep_random_state
 
 ENGINES = ("auto", "nuts", "laplace", "bart")

@@ -9,19 +9,16 @@ import pandas as pd
 from bci_helpers.core import tables
 from bci_helpers.core.blocks import Array
 from bci_helpers.core.limits import MAX_LEVELS, check_size
-from bci_helpers.errors import TableError, choose, listing
-from bci_helpers.models.families.base import Family, Rows
+from bci_helpers.errors import TableError, choose
+from bci_helpers.models.families.base import Family
 from bci_helpers.models.newton import maximise
 from bci_helpers.models.priors import (
-    LINK_SLOPE,
     WIDE,
     NormalPrior,
-    Prior,
     PriorBuilder,
-    typical_spread,
 )
 from bci_helpers.models.problem import Problem
-from bci_helpers.models.redundancy import independent_columns, invert
+from bci_helpers.models.rows import Rows
 
 FEW_EVENTS = 5  # in a category; with fewer, the prior decides much of its risk
 
@@ -84,24 +81,6 @@ class GLM:
         return maximise(height, derivatives, self.start if start is None else start)
 
 
-def read_rows(problem: Problem) -> tuple[Rows, Array]:
-    """Return the rows to be fitted and the R of X = ZR, where Z's weighted mean square is I."""
-    fitted = problem.observed & (problem.weights > 0)
-    part = slice(None) if fitted.all() else fitted  # a slice copies nothing
-    matrix, design = problem.design.fixed(problem.data)[part], problem.design
-    _, triangle = independent_columns(matrix, "Intercept" in design.terms)
-    if unseen := [x for code, x in enumerate(problem.levels) if code not in problem.y[fitted]]:
-        raise TableError(f"No fitted row has {problem.response!r} equal to {listing(unseen)}.")
-    matrix, weights = matrix @ invert(triangle), problem.weights[part]
-    if (weights != 1).any():
-        weights = weights / weights.max()
-        weights *= weights.sum() / (weights @ weights)  # they now add up to their effective size
-        factor = np.linalg.cholesky((matrix.T * weights) @ matrix / weights.sum()).T
-        matrix, triangle = matrix @ invert(factor), factor @ triangle
-    index = np.flatnonzero(fitted).astype(np.int32)
-    return Rows(matrix, problem.y[part], problem.exposure[part], weights, index), triangle
-
-
 def specify(
     problem: Problem,
     family: Family,
@@ -111,92 +90,81 @@ def specify(
     dispersion_by: str | None,
 ) -> GLM:
     """Combine the user's priors on raw coefficients with defaults for the rest."""
-    design, to_raw, unit = problem.design, invert(triangle), family.unit(rows)
+    design, unit = problem.design, family.unit(rows)
     own_names = filter(None, [family.dispersion, family.extra])
     names = [*design.terms, *design.groups, *own_names, "common", "group_specific"]
     for name in priors:
         choose(name, names, "name in priors:")
+    builder = PriorBuilder(problem, rows, triangle, priors, unit, family.link == "identity")
+    family.check_model(builder)
 
-    # A linear mean's slopes are scaled by the response's SD, which far-out rows inflate as well.
-    linear = family.link == "identity"
-    slope_sd = WIDE * unit if linear else LINK_SLOPE
-    spread = np.eye(len(to_raw)) if linear else typical_spread(problem, rows.index, to_raw)
-    constant = rows.weights @ rows.matrix / rows.weights.sum()
-    builder = PriorBuilder(
-        design, priors, triangle, to_raw, spread, constant, WIDE * unit, slope_sd
-    )
-    family.check_model(design, builder)
-
-    added = rows[:0]
-    examples: list[Array] = []
-    if builder.is_default[builder.has_intercept :].all():
-        added, examples = _half_events(problem, family, rows)
-        if builder.has_intercept:
-            builder.intercept_shift = -(WIDE**2) * _surplus(rows, added, family)
+    # A prior of the user's on any slope takes the place of the half events.
+    default_slopes = builder.is_default[builder.has_intercept :].all()
+    events = family.half_events(rows) if default_slopes else {}
+    sparse = _sparse_categories(problem, rows, events) if events else []
+    added = _half_events(rows, sparse, list(events))
+    if builder.has_intercept and len(sparse) > 2:
+        # Many sparse categories would together inflate the overall risk, so the intercept's prior
+        # takes back the events beyond two categories' worth.
+        surplus = added.weights @ ((added.y > 0) - rows.average(rows.y > 0))
+        builder.intercept_shift = -(WIDE**2) * (surplus * (len(sparse) - 2) / len(sparse))
     prior = family.normal_prior(rows, builder)
-    check_size(len(rows.y), prior.root.shape[1])
-
-    def group_prior(term: Any) -> Any:
-        scale = slope_sd / (np.std(term.values(problem.data)) or 1.0)
-        default = Prior("Normal", {"mu": 0, "sigma": Prior("HalfNormal", {"sigma": scale})})
-        return priors.get(term.name, priors.get("group_specific", default))
+    size = prior.root.shape[1]
+    check_size(len(rows.y), size)
 
     dispersion = priors.get(family.dispersion or "", family.dispersion_prior(rows))
+    if dispersion_by is None:
+        parts = [Part(rows.joined(added), family.dispersion or "", dispersion)]
+    else:
+        parts = _split(problem, family, rows, added, sparse, dispersion_by, dispersion)
     model = GLM(
-        problem,
-        family,
-        _split(problem, family, rows, added, examples, dispersion_by, dispersion),
-        to_raw,
-        family.start(rows, constant, prior.root.shape[1]),
-        unit,
-        prior,
-        builder.other,
-        [(term, group_prior(term)) for term in design.groups.values()],
+        problem=problem,
+        family=family,
+        parts=parts,
+        to_raw=builder.to_raw,
+        start=family.start(rows, builder.constant, size),
+        unit=unit,
+        prior=prior,
+        other_priors=builder.other,
+        groups=[(term, builder.for_group(term, problem.data)) for term in design.groups.values()],
     )
     if family.guards_tails and family.dispersion not in priors and not design.groups:
         return _guard_tails(model)
     return model
 
 
-def _half_events(problem: Problem, family: Family, rows: Rows) -> tuple[Rows, list[Array]]:
-    """Add half an event at the average row of each category that has few, as Jeffreys' prior does.
-
-    A wide normal prior on the log odds puts most of its mass on risks that are all but zero, so a
-    category with no events would seem certainly safe. Also returns each added row's category.
-    """
-    responses, discrete, sparse = family.half_events(rows), problem.design.discrete, {}
-    for name in problem.design.fixed_variables if responses else ():
+def _sparse_categories(problem: Problem, rows: Rows, events: dict[float, Array]) -> list[Array]:
+    """List the categories that have few of some kind of event, each as positions in ``rows``."""
+    discrete, sparse = problem.design.discrete, {}
+    for name in problem.design.fixed_variables:
         values = problem.data[name].array
         is_number = name not in discrete and values.dtype != "category"
+        # A number marks categories if it has two values. Most show a third in their first rows.
         if is_number and (len(set(np.asarray(values[:20]))) > 2 or len(values.unique()) > 2):
             continue
         codes, labels = pd.factorize(values[rows.index])
-        fewest = np.min([np.bincount(codes, counts) for counts in responses.values()], axis=0)
+        fewest = np.min([np.bincount(codes, counts) for counts in events.values()], axis=0)
         for code in np.flatnonzero(fewest < FEW_EVENTS) if len(labels) > 1 else ():
             members = np.flatnonzero(codes == code)
             sparse[members.tobytes()] = members  # once, if two columns mark the same rows
-    cells = [members for members in sparse.values() for _ in responses]
-    centres = [np.average(rows.matrix[each], 0, rows.weights[each]) for each in cells]
-    added = Rows(
-        np.reshape(centres, (len(cells), rows.matrix.shape[1])),
-        np.tile(list(responses), len(sparse)),
-        np.array([rows.exposure[each].sum() / 100 for each in cells]),  # next to none
-        np.full(len(cells), 0.5),
-        np.full(len(cells), -1),
-    )
-    return added, [rows.index[each] for each in cells]
+    return list(sparse.values())
 
 
-def _surplus(rows: Rows, added: Rows, family: Family) -> float:
-    """Count the added events beyond two categories' worth, which the intercept's prior takes back.
+def _half_events(rows: Rows, sparse: list[Array], responses: list[float]) -> Rows:
+    """Make half of each response at each sparse category's average row, as Jeffreys' prior does.
 
-    Otherwise many sparse categories would together inflate the overall risk.
+    A wide normal prior on the log odds puts most of its mass on risks that are all but zero, so a
+    category with no events would seem certainly safe.
     """
-    categories = len(added.y) / max(len(family.half_events(rows)), 1)
-    if categories <= 2:
-        return 0.0
-    events = added.weights @ ((added.y > 0) - rows.average(rows.y > 0))
-    return events * (categories - 2) / categories
+    cells = [members for members in sparse for _ in responses]
+    centres = [np.average(rows.matrix[each], 0, rows.weights[each]) for each in cells]
+    return Rows(
+        matrix=np.reshape(centres, (len(cells), rows.matrix.shape[1])),
+        y=np.tile(responses, len(sparse)),
+        exposure=np.array([rows.exposure[each].sum() / 100 for each in cells]),  # next to none
+        weights=np.full(len(cells), 0.5),
+        index=np.full(len(cells), -1),
+    )
 
 
 def _split(
@@ -204,13 +172,11 @@ def _split(
     family: Family,
     rows: Rows,
     added: Rows,
-    categories: list[Array],
-    by: str | None,
+    sparse: list[Array],
+    by: str,
     prior: Any,
 ) -> list[Part]:
     """Divide the rows among the dispersions. An added row goes with most of its category."""
-    if by is None:
-        return [Part(rows.joined(added), family.dispersion or "", prior)]
     if family.dispersion is None:
         raise ValueError(
             "dispersion_by= needs a family with a sigma or an alpha: gaussian, negativebinomial, "
@@ -222,20 +188,20 @@ def _split(
             f"Column {by!r} has {len(labels):,} values, too many to give each its own "
             f"{family.dispersion}. Use a column of a few groups for dispersion_by=."
         )
-    own, theirs = codes[rows.index], np.array([np.bincount(codes[x]).argmax() for x in categories])
-    for code in np.unique(own) if family.conjugate and hasattr(prior, "args") else ():
-        if np.ptp(rows.y[own == code]) == 0:
+    own = codes[rows.index]
+    commonest = [np.bincount(own[members]).argmax() for members in sparse]
+    theirs = np.repeat(commonest, len(family.half_events(rows)))
+    parts = []
+    for code in np.unique(own):
+        members = rows[own == code].joined(added[theirs == code])
+        part = Part(members, f"{family.dispersion}[{labels[code]}]", prior)
+        if family.conjugate and part.is_free and np.ptp(members.y) == 0:
             raise TableError(
                 f"{problem.response!r} has only one value where {by!r} is {labels[code]!r}, so "
                 "those rows cannot have their own sigma. Leave out dispersion_by=."
             )
-    return [
-        Part(
-            rows[own == code].joined(added[theirs == code]), f"{family.dispersion}[{label}]", prior
-        )
-        for code, label in enumerate(labels)
-        if code in own
-    ]
+        parts.append(part)
+    return parts
 
 
 def _guard_tails(model: GLM) -> GLM:

@@ -9,11 +9,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy.linalg import block_diag
 
 from bci_helpers.core.blocks import Array
-from bci_helpers.models.design import Design
+from bci_helpers.models.design import GroupTerm
 from bci_helpers.models.problem import Problem
+from bci_helpers.models.redundancy import invert
+from bci_helpers.models.rows import Rows
 
 WIDE = 2.5  # prior SD of the centred intercept, and of Gaussian slopes, in SDs of the response
 LINK_SLOPE = 1.5  # prior SD of the change in log odds or log rate per SD of a predictor
@@ -43,53 +46,71 @@ class NormalPrior:
 
 
 class PriorBuilder:
-    """Reads ``priors=`` term by term. ``spread`` is from `typical_spread`, or the identity."""
+    """Reads ``priors=`` term by term, and gives the default to the coefficients that it leaves.
+
+    ``unit`` is the linear predictor's scale, and ``linear`` says that the link is the identity.
+    """
 
     def __init__(
         self,
-        design: Design,
-        priors: dict[str, Any],
+        problem: Problem,
+        rows: Rows,
         triangle: Array,
-        to_raw: Array,
-        spread: Array,
-        constant: Array,
-        intercept_sd: float,
-        slope_sd: float,
+        priors: dict[str, Any],
+        unit: float,
+        linear: bool,
     ) -> None:
-        self.priors, self.triangle, self.to_raw, self.spread = priors, triangle, to_raw, spread
-        self.constant, self.intercept_sd, self.slope_sd = constant, intercept_sd, slope_sd
-        self.has_intercept = "Intercept" in design.terms
-        self.intercept_shift = 0.0
-        self.is_default = np.ones(len(to_raw), bool)
+        self.design, self.priors = problem.design, priors
+        self.triangle, self.to_raw = triangle, invert(triangle)
+        self.has_intercept = "Intercept" in self.design.terms
+        self.constant = rows.weights @ rows.matrix / rows.weights.sum()  # the θ that makes η = 1
+        self.intercept_sd, self.intercept_shift = WIDE * unit, 0.0
+        if linear:  # slopes are scaled by the response's SD, which far-out rows inflate as well
+            self.slope_sd, self.spread = WIDE * unit, np.eye(len(triangle))
+        else:
+            self.slope_sd, self.spread = LINK_SLOPE, typical_spread(problem, rows, self.to_raw)
+
+        self.is_default = np.ones(len(triangle), bool)  # for each raw coefficient β
         self.normal: list[NormalPrior] = []
         self.other: list[tuple[Array, Prior]] = []  # positions in β, and a prior that is not normal
-        for name, term in design.terms.items():
-            prior, positions = priors.get(name, priors.get("common")), np.asarray(term.positions)
-            if prior is None or not positions.size:
+        for name, term in self.design.terms.items():
+            prior = priors.get(name, priors.get("common"))
+            if prior is None or not term.positions.size:
                 continue
-            self.is_default[positions] = False
+            self.is_default[term.positions] = False
             prior = _subset(prior, name, term.width, term.kept)
-            if normal := _as_normal(prior, name, to_raw[positions]):
+            if normal := _as_normal(prior, name, self.to_raw[term.positions]):
                 self.normal.append(normal)
             else:
-                self.other.append((positions, prior))
+                self.other.append((term.positions, prior))
 
     def default(self, level: float, slope_sd: float, columns: Any = slice(None)) -> NormalPrior:
         """Shrink the part of a linear predictor that ``columns`` make towards ``level``."""
+        # From right to left: θ gives those columns' β, which give their part of θ, in typical SDs.
         root = self.spread @ self.triangle[:, columns] @ self.to_raw[columns] / slope_sd
         if not self.has_intercept:
             return NormalPrior(root, level * self.spread @ self.constant / slope_sd)
-        precision = np.any(root[:, 0]) / self.intercept_sd  # zero if the user gave its prior
-        root[0] = self.spread[0] * precision
-        return NormalPrior(root, np.append(level * precision, np.zeros(len(root) - 1)))
+
+        # The first row is the average linear predictor's, and is empty if the user gave its prior.
+        has_default = root[0, 0] != 0
+        per_sd = 1 / self.intercept_sd if has_default else 0.0
+        centre = np.zeros(len(root))
+        root[0], centre[0] = self.spread[0] * per_sd, level * per_sd
+        return NormalPrior(root, centre)
 
     def for_mean(self, level: float) -> NormalPrior:
         """Combine the user's normal priors with the default for the other coefficients."""
-        level += self.intercept_shift
-        parts = [self.default(level, self.slope_sd, self.is_default), *self.normal]
+        default = self.default(level + self.intercept_shift, self.slope_sd, self.is_default)
+        parts = [default, *self.normal]
         return NormalPrior(
             np.vstack([part.root for part in parts]), np.hstack([part.centre for part in parts])
         )
+
+    def for_group(self, term: GroupTerm, data: pd.DataFrame) -> Any:
+        """Return the prior on a group-level term's coefficients."""
+        scale = self.slope_sd / (np.std(term.values(data)) or 1.0)
+        default = Prior("Normal", {"mu": 0, "sigma": Prior("HalfNormal", {"sigma": scale})})
+        return self.priors.get(term.name, self.priors.get("group_specific", default))
 
     def chosen(self, name: str, to_raw: Array) -> NormalPrior | None:
         """Return the user's prior on the parameters that a family adds, if there is one."""
@@ -113,28 +134,26 @@ def fences(values: Array) -> tuple[float, float]:
     return bounds if dominated else (-np.inf, np.inf)
 
 
-def typical_spread(problem: Problem, fitted: Any, to_raw: Array) -> Array:
+def typical_spread(problem: Problem, rows: Rows, to_raw: Array) -> Array:
     """Return the triangular factor of Z's mean squares, with far-out predictors pulled in.
 
     A prior per SD is too tight if a few rows make up that SD: the slope is learned from the others.
     The predictors are winsorised, not Z's columns, so that origins and reference levels still do
     not matter. A spline's columns are bounded already.
     """
-    design, discrete, tamed = problem.design, problem.design.discrete, {}
+    design, discrete = problem.design, problem.design.discrete
     splines = " ".join(name for name in design.terms if "bs(" in name)
+    tamed, any_far_out = problem.data.copy(deep=False), False
     for name in design.fixed_variables:
-        if name in discrete or f"bs({name}," in splines:
+        if name in discrete or f"bs({name}," in splines or tamed[name].dtype != float:
             continue
-        values = problem.data[name].to_numpy()
-        if values.dtype == float and np.isfinite((bounds := fences(values[fitted]))[0]):
-            tamed[name] = values.clip(*bounds)
+        low, high = fences(tamed[name].to_numpy()[rows.index])
+        if np.isfinite(low):
+            tamed[name], any_far_out = tamed[name].clip(low, high), True
     identity = np.eye(len(to_raw))
-    if not tamed:
+    if not any_far_out:
         return identity
-    data = problem.data.copy(deep=False)
-    for name, values in tamed.items():
-        data[name] = values
-    matrix = design.fixed(data)[fitted] @ to_raw
+    matrix = design.fixed(tamed)[rows.index] @ to_raw
     floor = 1e-6 * identity  # keeps the prior proper for a column that only far-out rows use
     return np.linalg.cholesky(matrix.T @ matrix / len(matrix) + floor).T
 

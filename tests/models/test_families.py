@@ -16,7 +16,7 @@ from statsmodels.tools import numdiff
 
 import bci_helpers as bci
 from bci_helpers.models.families import FAMILIES
-from bci_helpers.models.families.base import Rows
+from bci_helpers.models.rows import Rows
 
 FLAT = {"common": bmb.Prior("Normal", mu=0, sigma=100)}
 

@@ -1,43 +1,16 @@
 """What a family must say about itself for every engine to fit it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from bci_helpers.core.blocks import Array, sum_blocks
+from bci_helpers.core.blocks import Array
 from bci_helpers.core.stabilise import LINKS
-from bci_helpers.models.design import Design
 from bci_helpers.models.priors import NormalPrior, Prior, PriorBuilder
+from bci_helpers.models.rows import Rows
 
 STEP = 1e-6  # for finite differences in θ, which has no units
-
-
-@dataclass(frozen=True, eq=False)
-class Rows:
-    """The data that a likelihood reads."""
-
-    matrix: Array  # the orthogonalised design Z
-    y: Array
-    exposure: Array
-    weights: Array
-    index: Array  # each row's position in the table, or −1 for one that the prior adds
-
-    def __getitem__(self, part: slice | Array) -> "Rows":
-        return Rows(*(values[part] for values in vars(self).values()))
-
-    def total(self, summand: Callable[["Rows"], Array], width: int) -> Array:
-        """Add up ``summand`` over blocks of rows, each row costing ``width`` cells."""
-        return sum_blocks(lambda part: summand(self[part]), len(self.y), width)
-
-    def joined(self, other: "Rows") -> "Rows":
-        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
-        return Rows(*map(np.concatenate, pairs)) if len(other.y) else self
-
-    def average(self, values: Array) -> float:
-        return float(np.average(values, weights=self.weights))
 
 
 class Family(ABC):
@@ -57,7 +30,7 @@ class Family(ABC):
         """Say what the response must hold, if it does not."""
         return None
 
-    def check_model(self, design: Design, builder: PriorBuilder) -> None:  # noqa: B027
+    def check_model(self, builder: PriorBuilder) -> None:  # noqa: B027
         """Refuse terms or priors that the family cannot take."""
 
     @abstractmethod

@@ -6,8 +6,9 @@ import numpy as np
 from scipy.special import gammaln
 
 from bci_helpers.core.blocks import Array
-from bci_helpers.models.families.base import Family, Rows, SimpleFamily
+from bci_helpers.models.families.base import Family, SimpleFamily
 from bci_helpers.models.priors import NormalPrior, Prior, PriorBuilder
+from bci_helpers.models.rows import Rows
 
 SHAPE_PRIOR = Prior("LogNormal", {"mu": 0.0, "sigma": 1.0})
 SEVERITY_SLOPE = 0.5  # prior SD of the change in a claim's log size per SD of a predictor

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from bci_helpers.core.blocks import Array
-from bci_helpers.models.design import Design
-from bci_helpers.models.families.base import Family, Rows
+from bci_helpers.models.families.base import Family
 from bci_helpers.models.families.links import expit, softplus
 from bci_helpers.models.priors import LINK_SLOPE, NormalPrior, PriorBuilder
+from bci_helpers.models.rows import Rows
 
 
 class Ordinal(Family):
@@ -16,7 +16,7 @@ class Ordinal(Family):
 
     link, extra = "logit", "log_gap"
 
-    def check_model(self, design: Design, builder: PriorBuilder) -> None:
+    def check_model(self, builder: PriorBuilder) -> None:
         if not builder.has_intercept:
             raise ValueError("An ordinal model needs its intercept, which places the thresholds.")
 
@@ -80,8 +80,8 @@ class Categorical(Family):
 
     link = "softmax"
 
-    def check_model(self, design: Design, builder: PriorBuilder) -> None:
-        if design.groups or builder.other:
+    def check_model(self, builder: PriorBuilder) -> None:
+        if builder.design.groups or builder.other:
             raise ValueError(
                 "A categorical model takes no group-level terms, and only normal priors. List the "
                 "column plainly, or fit the model in Bambi and use from_bambi."

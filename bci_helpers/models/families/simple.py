@@ -7,9 +7,10 @@ from scipy.special import betaln
 
 from bci_helpers.core.blocks import Array
 from bci_helpers.core.tables import is_binary
-from bci_helpers.models.families.base import Rows, SimpleFamily
+from bci_helpers.models.families.base import SimpleFamily
 from bci_helpers.models.families.links import expit
 from bci_helpers.models.priors import Prior
+from bci_helpers.models.rows import Rows
 
 
 class Gaussian(SimpleFamily):
