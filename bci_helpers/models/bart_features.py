@@ -42,24 +42,22 @@ class Features:
         columns = columns[:, varying]
         treatment = np.zeros(columns.shape[1], bool)
         if propensity is not None:
-            for arm in range(scores + 1):  # one column for each arm but one
-                marks = ((propensity.problem.y[fitted] == arm) == columns.T).all(axis=1)
-                if (marks := marks & ~is_score).any() and treatment.sum() < scores:
-                    treatment[marks.argmax()] = True
+            arms = propensity.problem.y[fitted]
+            treatment[_arm_dummies(columns[:, ~is_score], arms, scores)] = True
         grid = np.linspace(0, 1, RANK_GRID)
         cuts = [np.unique(np.quantile(each, grid, method="lower")) for each in columns.T]
         others = columns[:, ~treatment]
         bounds = np.reshape([fences(each) for each in others.T], (-1, 2)).T
         return cls(
-            problem.design,
-            propensity,
-            varying,
-            treatment,
-            is_score[~treatment],
-            bounds,
-            cuts,
-            AdditiveBasis.learn(_split_tails(others, bounds), SPLINE_CELLS),
-            columns[:, treatment].mean(axis=0),
+            design=problem.design,
+            propensity=propensity,
+            varying=varying,
+            treatment=treatment,
+            is_score=is_score[~treatment],
+            bounds=bounds,
+            cuts=cuts,
+            basis=AdditiveBasis.learn(_split_tails(others, bounds), SPLINE_CELLS),
+            treatment_mean=columns[:, treatment].mean(axis=0),
         )
 
     def with_products(self, columns: Array, y: Array, weights: Array, binary: bool) -> "Features":
@@ -104,6 +102,12 @@ class Features:
 
     def _covariates(self, columns: Array) -> Array:
         return _split_tails(columns[:, ~self.treatment], self.bounds)
+
+
+def _arm_dummies(columns: Array, arms: Array, most: int) -> list[int]:
+    """Find the first column that marks each arm, for every arm but one."""
+    marks = [((arms == arm) == columns.T).all(axis=1) for arm in range(most + 1)]
+    return [each.argmax() for each in marks if each.any()][:most]
 
 
 def _split_tails(columns: Array, bounds: Array) -> Array:

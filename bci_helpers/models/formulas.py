@@ -286,7 +286,7 @@ class _Coder:
         raise ValueError(f"{_show(node)} has no meaning there")
 
     def _compared(self, node: ast.expr, other: ast.expr) -> Any:
-        """Read one side of a comparison, swapping a label for the value that it has once cleaned."""
+        """Read one side of a comparison, swapping a label for its value once cleaned."""
         value = self._read(node)
         if callable(value) or not (isinstance(value, str) or self._is_category(other)):
             return value

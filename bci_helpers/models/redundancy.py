@@ -1,5 +1,6 @@
 """Which columns of a matrix the earlier ones explain, up to rounding error."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 
@@ -87,29 +88,9 @@ def _independent(matrix: Array, intercept: bool) -> tuple[Array, Array]:
     if height == width and (np.diag(compact) > CLEARLY_NEW * sizes).all():
         return np.arange(width), compact
 
-    @cache
-    def is_single(position: int) -> bool:
-        """Say whether a column was rounded to float32. Small whole numbers lose nothing by it."""
-        values = matrix[:, position]
-        with np.errstate(over="ignore"):
-            fits = (values == values.astype(np.float32)).all()
-        return bool(fits and ((values != values.round()) | (np.abs(values) > 2**24)).any())
-
-    def is_rounding(left_over: float, position: int, keep: list[int], coefficients: Array) -> bool:
-        """Say whether rounding this column, and those that explain it, could leave so much."""
-        columns = [*keep, position]
-        parts = np.abs(np.append(coefficients, 1)) * sizes[columns]
-        if left_over <= DOUBLE_ROUNDING * parts.sum():
-            return True
-        if left_over > SINGLE_ROUNDING * parts.sum():
-            return False
-        single = np.array([is_single(each) for each in columns])
-        # The square of a far-off number is explained by large parts that cancel. A copy is not.
-        could_be_a_copy = single[-1] or parts[:-1].sum() < 2 * parts[-1]
-        return bool(could_be_a_copy and left_over <= SINGLE_ROUNDING * parts[single].sum())
-
     basis, triangle = np.zeros((height, width), order="F"), np.zeros((width, width))
     keep: list[int] = []
+    is_single = cache(lambda position: _was_float32(matrix[:, position]))
     for position, values in enumerate(compact.T):
         rank = len(keep)
         earlier = basis[:, :rank]
@@ -119,9 +100,34 @@ def _independent(matrix: Array, intercept: bool) -> tuple[Array, Array]:
         left_over = float(np.linalg.norm(rest))
         if left_over <= CLEARLY_NEW * sizes[position]:
             coefficients = solve_triangular(triangle[:rank, :rank], explained, check_finite=False)
-            if is_rounding(left_over, position, keep, coefficients):
+            columns = [*keep, position]
+            parts = np.abs(np.append(coefficients, 1)) * sizes[columns]
+            if _is_rounding(left_over, parts, map(is_single, columns)):
                 continue
         basis[:, rank] = rest / left_over
         triangle[: rank + 1, rank] = np.append(explained, left_over)
         keep.append(position)
     return np.array(keep, int), basis[:, : len(keep)].T @ compact
+
+
+def _is_rounding(left_over: float, parts: Array, single: Iterable[bool]) -> bool:
+    """Say whether rounding could leave so much of a column unexplained.
+
+    ``parts`` are the sizes of the terms that explain it, and then its own size. ``single`` says
+    which of those columns were stored as float32.
+    """
+    if left_over <= DOUBLE_ROUNDING * parts.sum():
+        return True
+    if left_over > SINGLE_ROUNDING * parts.sum():
+        return False
+    rounded = np.fromiter(single, bool)
+    # The square of a far-off number is explained by large parts that cancel. A copy is not.
+    could_be_a_copy = rounded[-1] or parts[:-1].sum() < 2 * parts[-1]
+    return bool(could_be_a_copy and left_over <= SINGLE_ROUNDING * parts[rounded].sum())
+
+
+def _was_float32(values: Array) -> bool:
+    """Say whether a column was rounded to float32. Small whole numbers lose nothing by it."""
+    with np.errstate(over="ignore"):
+        fits = (values == values.astype(np.float32)).all()
+    return bool(fits and ((values != values.round()) | (np.abs(values) > 2**24)).any())
