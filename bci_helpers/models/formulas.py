@@ -1,11 +1,12 @@
-"""From a formula to a `Design`: our own formulas, and those of a model that Bambi has built.
+"""From a formula to a `Design`.
 
-This is the only file that knows a formula library. formulaic parses a formula and multiplies out
-its terms, and Python computes what is inside a call. Both see only stand-ins for the user's names
-and labels, so that a column called ``C`` or ``class`` is like any other.
+formulaic parses a formula and multiplies out its terms, and Python's own parser reads what is
+inside a call. Both see only stand-ins for the user's names and labels, so that a column called
+``C`` or ``class`` is like any other. Such text is called ``code`` below.
 """
 
 import ast
+import operator
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -20,14 +21,32 @@ from formulaic.parser import DefaultFormulaParser, DefaultOperatorResolver, type
 
 from bci_helpers.core import tables
 from bci_helpers.core.blocks import Array
-from bci_helpers.errors import TableError, choose
+from bci_helpers.errors import TableError
 from bci_helpers.models import design
 from bci_helpers.models.design import Design, Factors, GroupTerm
 from bci_helpers.models.factors import Categories, Factor, bs, column_factor, read
 
 _NUMPY = "abs clip cos exp log log10 log1p log2 maximum minimum sin sqrt square where"
 _KEEP_UNITS = ("I", "C", "abs", "clip", "maximum", "minimum", "where")
-_CODINGS = {"C": "Treatment", "T": "Treatment", "S": "Sum"}  # the calls that make categories
+_ARITHMETIC: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+}
+_COMPARISONS: dict[type, Callable[..., Any]] = {
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+}
 _SCALE = partial(transforms.scale, ddof=0)
 # Each of these keeps what it learns from the fitted rows in the dictionary given as `_state`.
 _LEARNED: dict[str, Callable[..., Any]] = {"bs": bs, "poly": transforms.poly}
@@ -61,7 +80,7 @@ def _show(code: str | ast.AST) -> str:
 @lru_cache(maxsize=4096)
 def _columns(code: str) -> tuple[str, ...]:
     """List the columns that some code reads. In C(g, Sum), only the first argument is one."""
-    if code.startswith(("C(", "S(", "T(")) and (arguments := _arguments(_tree(code))):
+    if code.startswith("C(") and (arguments := _arguments(_tree(code))):
         code = ast.unparse(arguments[0])
     return tuple(dict.fromkeys(map(_show, re.findall(r"_name_\w*", code))))
 
@@ -176,12 +195,11 @@ def changes_scale(formula: str) -> bool:
     return changes(_tree(_hide(formula).partition("~")[0]))
 
 
-class _Coder(ast.NodeTransformer):
+class _Coder:
     """Fixes what a formula's factors mean on one table: as the user gave it, and cleaned."""
 
     def __init__(self, table: pd.DataFrame, data: pd.DataFrame) -> None:
         self.table, self.data = table, data
-        self.functions: dict[str, Any] = {}
 
     def factor(self, code: str) -> Factor:
         """Return a column or a call as a factor."""
@@ -191,8 +209,8 @@ class _Coder(ast.NodeTransformer):
         if code.isidentifier():
             return column_factor(self.data, name)
         try:
-            if code.startswith(("C(", "S(", "T(")):
-                return self._coded(code)
+            if code.startswith("C("):
+                return self.categories(code)
             source = self._source(code)
             values = source(self.data)
         except (ArithmeticError, IndexError, SyntaxError, TypeError, ValueError) as error:
@@ -212,100 +230,112 @@ class _Coder(ast.NodeTransformer):
 
     def categories(self, code: str) -> Categories:
         """Take the values of a column or a call as labels, even if they are numbers."""
-        if code.startswith(("C(", "S(", "T(")):
-            return self._coded(code)
+        if code.startswith("C("):
+            return self._with_coding(code)
         name, source = _show(code), self._source(code)
         codes, levels = pd.factorize(source(self.data), sort=True)
         spellings = levels.tolist()
-        if code.isidentifier() and not isinstance(levels, pd.Categorical):
+        if code.isidentifier() and not isinstance(levels, pd.Categorical):  # "Yes" is now 1.0
             written = tables.column(self.table, name).iloc[np.unique(codes, return_index=True)[1]]
             spellings = [each.strip() if isinstance(each, str) else each for each in written]
         elif isinstance(_tree(code), ast.Compare):
             spellings = [bool(level) for level in spellings]
         return Categories(name, _columns(code), source, spellings, levels=pd.Index(levels.tolist()))
 
-    def _coded(self, code: str) -> Categories:
-        """Read C(g), C(g, Sum) or C(g, Treatment("b")), or the short forms S(g) and T(g, "b")."""
+    def _with_coding(self, code: str) -> Categories:
+        """Read C(g), C(g, Sum) or C(g, Treatment("b"))."""
         values, *options = _arguments(_tree(code))
-        categories, coding = self.categories(ast.unparse(values)), _CODINGS[code[0]]
-        if code[0] == "C" and len(options) == 1:
-            coding, options = _show(options[0]).partition("(")[0], _arguments(options[0])
+        categories = self.categories(ast.unparse(values))
+        coding = _show(options[0]).partition("(")[0] if options else "Treatment"
         if coding not in ("Treatment", "Sum") or len(options) > 1:
             raise ValueError('write C(g), C(g, Sum) or C(g, Treatment("reference label"))')
-        reference = len(categories.tags) - 1 if coding == "Sum" else 0
-        if options:
-            label = ast.literal_eval(self.visit(options[0]))
-            reference = tables.find_label(label, categories.tags, categories.name)
         sums = coding == "Sum"
+        reference = len(categories.tags) - 1 if sums else 0
+        if options and (named := _arguments(options[0])):
+            reference = tables.find_label(_literal(named[0]), categories.tags, categories.name)
         return replace(categories, name=_show(code), reference=reference, sum_to_zero=sums)
 
     def _source(self, code: str) -> Callable[[pd.DataFrame], Any]:
-        columns = {each: _show(each) for each in re.findall(r"_name_\w*", code)}
-        return partial(_evaluate, ast.unparse(self.visit(_tree(code))), columns, self.functions)
+        """Return the function that computes some code from any rows."""
+        return partial(_apply, _as_array, [self._read(_tree(code))], {})
 
-    def _is_category(self, node: ast.AST) -> bool:
-        named = isinstance(node, ast.Name) and node.id.startswith("_name_")
-        return named and self.data[_show(node)].dtype == "category"
+    def _read(self, node: ast.expr) -> Any:
+        """Return a constant's value, and for anything else a function of the rows."""
+        match node:
+            case ast.Name() if _is_column(node):
+                return partial(read, _show(node))
+            case ast.Name() | ast.Constant():
+                return _literal(node)
+            case ast.UnaryOp(sign, value) if type(sign) in _ARITHMETIC:
+                return partial(_apply, _ARITHMETIC[type(sign)], [self._read(value)], {})
+            case ast.BinOp(left, sign, right) if type(sign) in _ARITHMETIC:
+                sides = [self._read(left), self._read(right)]
+                return partial(_apply, _ARITHMETIC[type(sign)], sides, {})
+            case ast.Compare(left, [sign], [right]) if type(sign) in _COMPARISONS:
+                sides = [self._compared(left, right), self._compared(right, left)]
+                truth = partial(_apply, _COMPARISONS[type(sign)], sides, {})
+                return partial(_apply, operator.mul, [1.0, truth], {})  # so that truths add up
+            case ast.Call(ast.Name("I"), [value], []):
+                return self._read(value)
+            case ast.Call(name, arguments, keywords):
+                function = _function(ast.unparse(name))
+                if self._is_category(_arguments(node)[0]):
+                    raise ValueError(f"{_show(name)} needs numbers")
+                options = {each.arg: self._read(each.value) for each in keywords}
+                return partial(_apply, function, [*map(self._read, arguments)], options)
+        raise ValueError(f"{_show(node)} has no meaning there")
 
-    def generic_visit(self, node: ast.AST) -> ast.AST:
-        """Refuse everything but arithmetic, and the names, comparisons and calls handled below."""
-        if isinstance(node, ast.expr) and not isinstance(node, ast.BinOp | ast.UnaryOp):
-            raise ValueError(f"{_show(node)} has no meaning there")
-        return super().generic_visit(node)
+    def _compared(self, node: ast.expr, other: ast.expr) -> Any:
+        """Read one side of a comparison, swapping a label for its value once cleaned."""
+        value = self._read(node)
+        if callable(value) or not (isinstance(value, str) or self._is_category(other)):
+            return value
+        if not _is_column(other):
+            raise ValueError("a label can only be compared with a column")
+        known = self.categories(ast.unparse(other))
+        return known.levels.tolist()[tables.find_label(value, known.tags, known.name)]
 
-    def visit_Constant(self, node: ast.Constant) -> ast.AST:
-        return node
+    def _is_category(self, node: ast.expr) -> bool:
+        return _is_column(node) and self.data[_show(node)].dtype == "category"
 
-    def visit_Name(self, node: ast.Name) -> ast.AST:
-        return ast.Constant(_show(node)[1:-1]) if node.id.startswith("_label_") else node
 
-    def visit_Compare(self, node: ast.Compare) -> ast.AST:
-        """Swap a label for the value that it has once cleaned, and make the result 0 or 1."""
-        sides = [self.visit(side) for side in (node.left, *node.comparators)]
-        for column, label in (sides[:2], sides[1::-1]):
-            if isinstance(label, ast.Constant) and isinstance(column, ast.Name):
-                if isinstance(label.value, str) or self._is_category(column):
-                    known = self.categories(column.id)
-                    position = tables.find_label(label.value, known.tags, known.name)
-                    label.value = known.levels.tolist()[position]
-            elif isinstance(label, ast.Constant) and isinstance(label.value, str):
-                raise ValueError("a label can only be compared with a column")
-        return ast.BinOp(ast.Constant(1.0), ast.Mult(), ast.Compare(sides[0], node.ops, sides[1:]))
+def _is_column(node: ast.expr) -> bool:
+    return isinstance(node, ast.Name) and node.id.startswith("_name_")
 
-    def visit_Call(self, node: ast.Call) -> ast.AST:
-        """Allow only the listed functions, and give each use of one its own memory."""
-        name, arguments = ast.unparse(node.func), _arguments(node)
-        if name == "I" and len(arguments) == 1:
-            return self.visit(arguments[0])
-        if name in ("B", "binary"):  # with no value named, Bambi takes the first
-            first = ast.Constant(self.categories(ast.unparse(arguments[0])).levels.tolist()[0])
-            return self.visit(ast.Compare(arguments[0], [ast.Eq()], arguments[1:] or [first]))
-        if name in _LEARNED:
-            function = partial(_LEARNED[name], _state={})
-        elif name.removeprefix("np.") in _NUMPY.split():
-            function = getattr(np, name.removeprefix("np."))
-        elif name == "offset":
-            raise ValueError("use exposure= in place of offset()")
-        else:
-            known = ", ".join(["C", "I", "binary", *_LEARNED, *_NUMPY.split()])
-            raise ValueError(f"it calls an unknown function, {name}. A formula may use {known}")
-        if self._is_category(arguments[0]):
-            raise ValueError(f"{name} needs numbers")
-        alias = f"function{len(self.functions)}"
-        self.functions[alias] = function
-        keywords = [self.visit(each) for each in node.keywords]
-        return ast.Call(ast.Name(alias), [self.visit(each) for each in node.args], keywords)
+
+def _literal(node: ast.expr) -> Any:
+    """Return a label without its quotes, or a number, True, False or None."""
+    is_label = isinstance(node, ast.Name) and node.id.startswith("_label_")
+    return _show(node)[1:-1] if is_label else ast.literal_eval(node)
 
 
 def _arguments(node: ast.AST) -> list[ast.expr]:
     return [*node.args, *(x.value for x in node.keywords)] if isinstance(node, ast.Call) else []
 
 
-def _evaluate(code: str, columns: dict[str, str], functions: dict, frame: pd.DataFrame) -> Any:
-    """Run code that `_Coder` has checked. It sees its columns and functions, and nothing else."""
-    visible = {stand_in: read(name, frame) for stand_in, name in columns.items()}
+def _function(name: str) -> Callable[..., Any]:
+    """Look up a function that a formula may call. Each use of one gets its own memory."""
+    if name in _LEARNED:
+        return partial(_LEARNED[name], _state={})
+    if name.removeprefix("np.") in _NUMPY.split():
+        return getattr(np, name.removeprefix("np."))
+    if name == "offset":
+        raise ValueError("use exposure= in place of offset()")
+    known = ", ".join(["C", "I", *_LEARNED, *_NUMPY.split()])
+    raise ValueError(f"it calls an unknown function, {name}. A formula may use {known}")
+
+
+def _apply(function: Callable[..., Any], arguments: list, options: dict, rows: pd.DataFrame) -> Any:
+    """Call a function, having computed those of its arguments that depend on the rows."""
+
+    def value(argument: Any) -> Any:
+        return argument(rows) if callable(argument) else argument
+
     with np.errstate(all="ignore"):  # the design refuses a value that is not finite, by name
-        values = eval(code, {"__builtins__": {}}, visible | functions)
+        return function(*map(value, arguments), **{key: value(x) for key, x in options.items()})
+
+
+def _as_array(values: Any) -> Any:
     return values if isinstance(values, pd.Categorical) else np.asarray(values)
 
 
@@ -360,116 +390,3 @@ def _choose_dummies(terms: list[Factors]) -> list[Factors]:
         coded[term] = tuple(full.get(each, each) for each in term)
         same_numbers.append(categories)
     return [coded[term] for term in terms]
-
-
-def bambi_rows(model: Any) -> pd.DataFrame:
-    """Return the rows that Bambi kept, which under ``dropna=True`` are the complete ones."""
-    used = model.parameters[model.family.likelihood.parent].design.data.columns
-    return model.data.loc[model.data[used].notna().all(axis=1).to_numpy()]
-
-
-def bambi_response(model: Any) -> tuple[str, Array, tuple[Any, ...]]:
-    """Return the name, values and any levels of a Bambi model's response, as Bambi coded it."""
-    response, rows = model.response_term, bambi_rows(model)
-    name, y = response.name, np.asarray(response.data, float)
-    labelled = response.term.kind == "categoric"
-    if y.size != len(rows) or (np.ndim(response.term.data) > 1 and not labelled):
-        raise ValueError(
-            f"The response {name!r} is not one number for each row. Weighted, censored, truncated "
-            "and binomial responses cannot be read. For weights, use bci_helpers.fit with weights=."
-        )
-    y = y.ravel()
-
-    levels: tuple[Any, ...] = ()
-    if labelled and name in rows:
-        values = [rows[name][y == code].unique().tolist() for code in np.unique(y)]
-        # y["a"] codes every other label as 0.
-        levels = tuple(each[0] if len(each) == 1 else f"not {values[-1][0]}" for each in values)
-        y = np.unique(y, return_inverse=True)[1].astype(float)
-    elif labelled:
-        raise ValueError(f"The labelled response {name!r} must be a column. Make it beforehand.")
-    return name, y, levels
-
-
-def bambi_exposure(model: Any) -> Array | None:
-    """Return the exposure that a Bambi model's offsets stand for, if it has any."""
-    offsets = model.parameters[model.family.likelihood.parent].offset_terms.values()
-    return np.exp(sum(np.ravel(term.data) for term in offsets)) if offsets else None
-
-
-def bambi_variables(model: Any) -> tuple[str, ...]:
-    """List the columns that the model of any parameter uses, leaving out offsets."""
-    parts = model.conditional_parameters.values()
-    terms = [term for part in parts for term in (*_fixed_terms(part), *_group_terms(part))]
-    names = (name for term in terms for name in sorted(term.var_names) if name in model.data)
-    return tuple(dict.fromkeys(names))
-
-
-def bambi_design(model: Any, parameter: str) -> Design:
-    """Return the design of one of a Bambi model's parameters, with all of Bambi's columns."""
-    modelled = model.conditional_parameters
-    part = modelled[choose(parameter, modelled, "modelled parameter")]
-    if part.hsgp_terms or (part.offset_terms and parameter != model.family.likelihood.parent):
-        raise ValueError("from_bambi takes no hsgp() term, and an offset() only for the mean.")
-    rows = bambi_rows(model).reset_index(drop=True)
-
-    terms = [_reuse(term, rows) for term in _fixed_terms(part)]
-    groups = []
-    for term in _group_terms(part):
-        by = tuple(_grouping(each, rows) for each in term.factor.components)
-        group = GroupTerm(_reuse(term.expr, rows), by)
-        design.check_rebuilt(term.name, group.codes(rows), term.factor.data.argmax(axis=1))
-        groups.append(group)
-    return design.build_design(terms, rows, groups)
-
-
-def _fixed_terms(part: Any) -> list[Any]:
-    terms = part.design.common.terms if part.design.common else {}
-    return [term for name, term in terms.items() if name not in part.offset_terms]
-
-
-def _group_terms(part: Any) -> list[Any]:
-    return list(part.design.group.terms.values()) if part.design.group else []
-
-
-def _ask(component: Any, every_level: pd.DataFrame | None, frame: pd.DataFrame) -> Array:
-    """Ask a component of Bambi's for its columns. C() refuses rows that lack a level, so pad."""
-    if every_level is None:
-        return component.eval_new_data(frame)
-    padded = pd.concat([frame[every_level.columns], every_level], ignore_index=True)
-    return component.eval_new_data(padded)[: len(frame)]
-
-
-def _reuse(term: Any, rows: pd.DataFrame) -> Factors:
-    """Wrap one of Bambi's terms, having checked that it codes other rows as it did these."""
-    factors = []
-    for component in getattr(term, "components", []):  # the intercept has none
-        columns = tuple(name for name in sorted(component.var_names) if name in rows)
-        discrete = component.kind == "categoric"
-        every_level = None
-        if discrete and component.name.startswith(("C(", "S(", "T(")):
-            examples = np.unique(component.value, axis=0, return_index=True)[1]
-            every_level = rows[list(columns)].take(examples)
-        source = partial(_ask, component, every_level)
-        tags = [x[len(component.name) + 1 : -1] for x in component.labels if x != component.name]
-        factors.append(Factor(component.name, columns, source, tags, discrete))
-
-    # A term such as x - np.mean(x) or x > np.median(x) shows itself on a subset, or on a lone row.
-    fitted = np.asarray(term.data, float).reshape(len(rows), -1)
-    sample, totals = design.spaced_rows(len(rows)), fitted.sum(axis=1)
-    for subset in (sample, sample[::2], [totals.argmin()], [totals.argmax()]):
-        try:
-            rebuilt = design.multiply(tuple(factors), rows.take(subset))
-        except (IndexError, KeyError, TypeError, ValueError):
-            rebuilt = None
-        design.check_rebuilt(term.name, rebuilt, fitted[subset])
-    return tuple(factors)
-
-
-def _grouping(component: Any, rows: pd.DataFrame) -> Categories:
-    columns = tuple(name for name in sorted(component.var_names) if name in rows)
-    levels = pd.Index(component.levels)
-    if len(columns) != 1 or not rows[columns[0]].isin(levels).all():
-        raise ValueError(f"The grouping {component.name!r} must be a column. Make it beforehand.")
-    source = partial(read, columns[0])
-    return Categories(component.name, columns, source, component.levels, levels=levels, full=True)

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 
 import bci_helpers as bci
 from bci_helpers.errors import OverlapError, TableError
+from bci_helpers.models.bambi_model import bambi_design, bambi_problem
 from bci_helpers.models.formulas import variables
-from bci_helpers.models.problem import bambi_design, bambi_problem, read_problem
+from bci_helpers.models.problem import read_problem
 
 
 def make_table(seed=0, rows=200):
@@ -83,8 +84,8 @@ def test_predictions_agree_with_statsmodels(start, terms, seed, rows):
         "(x + z + g) ** 2 - x:z",
         "bs(x,df=5) + t:poly(z, 2) + bs(z, df=3, degree=1)",
         "center(x) + scale(z) + np.log(z) + {x*z} + I(x + 1 / z) + poly(z, 3, raw=True):t",
-        "C(g, Sum) + C(arm, Treatment('placebo')) + T(site, 2)",
-        "0 + S(g) + I(smoker == 'Yes') + C(x > 0) + C(smoker):z",
+        "C(g, Sum) + C(arm, Treatment('placebo')) + C(site, Treatment(2))",
+        "0 + C(g, Sum) + I(smoker == 'Yes') + C(x > 0) + C(smoker):z",
         "t + (1 + t | site) + (0 + g | arm)",
         "t + (x | g:arm)",
         "t + (0 + np.log(z) | site) + (t * (x + z) | C(arm))",
@@ -142,9 +143,7 @@ def test_a_column_may_share_a_name_with_the_syntax(name):
         ('I(grade > "B")', TABLE["grade"] == "A"),
         ('I("B" >= grade)', TABLE["grade"] != "A"),
         ('np.where(smoker == "No", x, 0)', TABLE["x"] * (TABLE["smoker"] == "No")),
-        ("binary(g, 'b')", TABLE["g"] == "b"),
-        ("B(smoker)", TABLE["smoker"] == "No"),
-        ("B(site, 2)", TABLE["site"] == 2),
+        ("I(site == 2)", TABLE["site"] == 2),
         ("I(g != 'a') + log (z)", TABLE["g"] != "a"),
         ("I(`x` * x)", TABLE["x"] ** 2),
         ("I(-x**2)", -(TABLE["x"] ** 2)),
@@ -177,6 +176,8 @@ def test_terms_that_bambi_would_name_alike_are_both_kept():
         ("x + t", "needs a response"),
         ("y ~ y + x", "also among the covariates"),
         ("log(y) ~ y", "also among the covariates"),
+        ("y ~ binary(g, 'b')", "unknown function, binary"),
+        ("y ~ I(0 < x < 1)", "has no meaning"),
         ("y ~ print(x)", "unknown function"),
         ("y ~ np.save(x)", "unknown function"),
         ("y ~ I(x - np.mean(x))", r"'I\(x - np.mean\(x\)\)'.*unknown function, np.mean"),

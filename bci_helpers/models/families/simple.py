@@ -7,9 +7,10 @@ from scipy.special import betaln
 
 from bci_helpers.core.blocks import Array
 from bci_helpers.core.tables import is_binary
-from bci_helpers.models.families.base import Rows, SimpleFamily
+from bci_helpers.models.families.base import SimpleFamily
 from bci_helpers.models.families.links import expit
 from bci_helpers.models.priors import Prior
+from bci_helpers.models.rows import Rows
 
 
 class Gaussian(SimpleFamily):
@@ -81,7 +82,7 @@ class Bernoulli(SimpleFamily):
 class Poisson(SimpleFamily):
     """Y ~ Poisson(exposure × exp(η))."""
 
-    link, takes_exposure, variance_power = "log", True, 1.0
+    link, variance_power = "log", 1.0
 
     def check(self, y: Array) -> str | None:
         wrong = y[(y < 0) | (y % 1 != 0)]
