@@ -38,6 +38,7 @@ class Evidence:
     residuals: Array  # those of all arms, each divided by its arm's size
     freedom: Array  # degrees of freedom, for each subgroup; infinite where none are needed
     inflation: Array  # how far the bootstrap's SD falls short, for each subgroup
+    variance: Array  # of each arm's weighted mean residual, were the rows independent
 
     @classmethod
     def weigh(cls, study: Study, estimand: Estimand, weights: Array, fitted: Array) -> "Evidence":
@@ -56,7 +57,8 @@ class Evidence:
         row_share = study.by_cell(share**2) * _design_effect(study, share * residual)
         donors = standard[standard > 0] if scale == "log" else standard
         donors = donors if donors.any() else np.full(1, float(scale == "log"))
-        return cls(scale, row_share[:, arms], size[:, arms], donors, freedom, inflation)
+        variance = study.by_cell((share * residual) ** 2)[:, arms]
+        return cls(scale, row_share[:, arms], size[:, arms], donors, freedom, inflation, variance)
 
     @cached_property
     def chances(self) -> Array:

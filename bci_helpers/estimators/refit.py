@@ -114,7 +114,11 @@ class Resampler:
         own_arm = [self.rows.arm == arm for arm in self.estimand.arms]
         fitted = np.select(own_arm, [mean[0] for mean in self.whole.means])
         evidence = Evidence.weigh(self.study, self.estimand, self.whole.weights[0], fitted)
-        return stabilised_means(sums, replace(evidence, inflation=stretch), self.rng), stretch
+        # Balancing takes out part of each residual, and would of the prior row's too.
+        unbalanced = np.sum(evidence.variance[:, :1] + evidence.variance[:, 1:], axis=1)
+        left = np.divide(wanted, unbalanced, out=np.ones_like(wanted), where=unbalanced > wanted)
+        evidence = replace(evidence, inflation=stretch, size=evidence.size * np.sqrt(left)[:, None])
+        return stabilised_means(sums, evidence, self.rng), stretch
 
     def _score(
         self, weights: Callable[[slice], Array], draws: int, name: str
