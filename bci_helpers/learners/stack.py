@@ -121,9 +121,9 @@ def learn_chances(
         chances.append(shares[-1] @ by_learner)
     raw = np.column_stack(chances)
     raw = np.hstack([1 - raw, raw]) if classes == 2 else raw / raw.sum(axis=1, keepdims=True)
-    # No row may stand for more than √m of the m rows in its class (Ionides's truncation). That
-    # tames the weights in a small table, and lets go of them as the table grows.
-    tamed = np.maximum(raw, raw.mean(axis=0) / np.sqrt(np.bincount(labels).clip(1)))
+    # In a class of m rows, no weight may pass ∛m times the average. That tames a small table's
+    # weights and lets go as it grows. What imbalance remains shows as disagreement among rivals.
+    tamed = np.maximum(raw, raw.mean(axis=0) / np.cbrt(np.bincount(labels).clip(1)))
     tamed /= tamed.sum(axis=1, keepdims=True)
     named = dict(zip(learnt, np.mean(shares, axis=0).tolist(), strict=True))
     return Chances(np.log(tamed), np.log(raw), named)
