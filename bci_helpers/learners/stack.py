@@ -90,16 +90,21 @@ def learn_outcome(
     task = Task(*code(covariates), arm, rate, weights, folds, scale)
     learnt = _run(task, QUICK if quick else LEARNERS)
     means = np.array([_means(task, each.held_out) for each in learnt.values()])
-    shares = _least_squares_blend(task.y - means[:, np.arange(len(y)), arm], weights)
+    errors = task.y - means[:, np.arange(len(y)), arm]
+    shares = support = _least_squares_blend(errors, weights)
+    # The averages improve the blend's predictions a little, but bring back some confounding. They
+    # stay only under clusters, where penalties tuned as if rows were independent are too light.
+    if len(means) > 1 and (task.clustering == 1).all():
+        shares = np.append(0, _least_squares_blend(errors[1:], weights))
     blend = np.tensordot(shares, means, 1)
 
-    # The truth may lie towards any rival: by that rival's share, or by as much as the blend is
+    # The truth may lie towards any rival: by that rival's support, or by as much as the blend is
     # unsure of its own predictions, which the jackknife measures from the folds' models.
     rivals = means[:0] if quick or len(means) == 1 else means
     by_fold = [_means(task, each.fitted) for each in learnt.values()]
     unsure = (FOLDS - 1) * np.tensordot(shares, by_fold, 1).var(axis=0).mean()
     distances = np.array([np.mean((rival - blend) ** 2) for rival in rivals])
-    rival_weights = shares[: len(rivals)] + unsure / (distances + unsure + EDGE)
+    rival_weights = support[: len(rivals)] + unsure / (distances + unsure + EDGE)
     named = dict(zip(learnt, shares.tolist(), strict=True))
     return Outcomes(origin + unit * blend, origin + unit * rivals, rival_weights, named)
 
