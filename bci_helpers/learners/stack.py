@@ -25,6 +25,7 @@ QUICK: dict[str, Learner] = {"averages": averages, "splines": splines}
 FOR_CHANCES: dict[str, Learner] = QUICK | {"interactions": surface}  # trees added only time
 LEARNERS: dict[str, Learner] = FOR_CHANCES | {"boosted trees": trees}
 HALF_STEPS = 12  # towards the most likely shares, which leave a useless learner under 0.0001
+UNSEEN_ERROR = 2  # the jackknife sees variance alone, and a well-tuned fit has as much in bias
 EDGE = 1e-9  # keeps a probability or a rate where its link is finite
 
 
@@ -102,7 +103,7 @@ def learn_outcome(
     # unsure of its own predictions, which the jackknife measures from the folds' models.
     rivals = means[:0] if quick or len(means) == 1 else means
     by_fold = [_means(task, each.fitted) for each in learnt.values()]
-    unsure = (FOLDS - 1) * np.tensordot(shares, by_fold, 1).var(axis=0).mean()
+    unsure = UNSEEN_ERROR * (FOLDS - 1) * np.tensordot(shares, by_fold, 1).var(axis=0).mean()
     distances = np.array([np.mean((rival - blend) ** 2) for rival in rivals])
     rival_weights = support[: len(rivals)] + unsure / (distances + unsure + EDGE)
     named = dict(zip(learnt, shares.tolist(), strict=True))
