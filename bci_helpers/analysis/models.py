@@ -13,12 +13,12 @@ from bci_helpers.core.blocks import Array
 from bci_helpers.core.study import is_skewed
 from bci_helpers.errors import choose
 from bci_helpers.estimators.inputs import Propensity
+from bci_helpers.models.additive import capped
 from bci_helpers.models.base import Fit
 from bci_helpers.models.families import FAMILIES
 from bci_helpers.models.fitting import fit_problem
 from bci_helpers.models.problem import Problem, column_problem, read_problem
 
-FAR = 3  # a value is far out if it lies this many 5%-to-95% ranges beyond that range
 EVENTS_PER_SLOPE = 10  # the usual rule for a logistic regression
 WITH_SPREAD = ("gaussian", "negativebinomial", "gamma", "hurdle_gamma")
 
@@ -122,13 +122,10 @@ class Models:
         data, beyond = study.covariates[self.listed].copy(deep=False), []
         for name in data.select_dtypes("number"):
             values = data[name].to_numpy()
-            low, high = np.quantile(values, [0.05, 0.95])
-            reach = FAR * (high - low)
-            ordinary = values[(values >= low - reach) & (values <= high + reach)]
-            if reach > 0 and len(ordinary) < len(values):
-                data[name] = values.clip(ordinary.min(), ordinary.max())
+            inside = capped(values)
+            if np.any(inside != values):
                 beyond.append(f"{name} (far values)")
-                data[beyond[-1]] = values - data[name]
+                data[name], data[beyond[-1]] = inside, values - inside
         arm = study.arm.values
         several = study.shape[1] > 2
         data[study.arm.name] = (

@@ -6,14 +6,13 @@
 from collections.abc import Mapping
 
 import numpy as np
-from scipy.special import logit
 
 from bci_helpers.core.blocks import Array
+from bci_helpers.core.stabilise import LINKS
 from bci_helpers.learners.ridge import FIRST_PENALTY, MAX_MOVE
 from bci_helpers.learners.task import FOLDS, Prediction, Task
 from bci_helpers.models.additive import AdditiveBasis
 
-LINKS = {"identity": np.asarray, "logit": logit, "log": np.log}
 SLIVER = 0.1  # of a row at the overall mean, which keeps an arm with no events in range
 SWEEPS = 6  # of backfitting to find the postcodes' variance, and as many again to settle
 CURVE_CELLS = 10_000_000  # 80 MB
@@ -25,13 +24,14 @@ OUTCOME_SHRINKAGE = 0.01
 def averages(task: Task, earlier: Mapping[str, Prediction]) -> Prediction:
     """Predict each arm's mean in the other folds, plus the effects of the row's postcodes."""
     held_out, fitted = np.empty((len(task.y), task.arms)), np.empty((FOLDS, len(task.rows)))
+    link, _ = LINKS[task.scale]
     others = _arms_and_curves(task) if task.levels else None
     for fold in range(FOLDS):
         held = task.folds == fold
         weights = task.weights * ~held
         overall = (weights @ task.y + SLIVER * task.mean(np.zeros(1))) / (weights.sum() + SLIVER)
         totals = np.bincount(task.arm, weights * task.y) + SLIVER * overall
-        means = LINKS[task.scale](totals / (np.bincount(task.arm, weights) + SLIVER))
+        means = link(totals / (np.bincount(task.arm, weights) + SLIVER))
         effects = np.zeros(len(held))
         if others is not None:
             shifts, effects = _postcode_effects(task, weights, means[task.arm], others)

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from bci_helpers.core.blocks import Array, sum_blocks
-from bci_helpers.models.additive import fences
+from bci_helpers.models.additive import capped
 
 MAX_INDICATORS = 30  # a category with more levels gets an effect a level, not a column a level
 REDUNDANT = 1e-11  # the share of a column's variance that rounding alone leaves unexplained
@@ -38,7 +38,7 @@ def code(covariates: pd.DataFrame) -> Coded:
     columns = []
     for values in _informative(blocks) if any(blocks) else []:
         # What lies beyond the fences gets its own column, so that it cannot bend the rest.
-        inside = values * 1.0 if values.dtype == bool else values.clip(*fences(values))
+        inside = values * 1.0 if values.dtype == bool else capped(values)
         for part in inside, values - inside:
             if part.any():
                 columns.append(rounded((part - part.mean()) / part.std()).astype(np.float32))

@@ -26,6 +26,7 @@ FOR_CHANCES: dict[str, Learner] = QUICK | {"interactions": surface}  # trees add
 LEARNERS: dict[str, Learner] = FOR_CHANCES | {"boosted trees": trees}
 HALF_STEPS = 12  # towards the most likely shares, which leave a useless learner under 0.0001
 UNSEEN_ERROR = 2  # the jackknife sees variance alone, and a well-tuned fit has as much in bias
+BEYOND_OWN_ROWS = 2  # times the highest rate that an arm's own rows could put to the test
 EDGE = 1e-9  # keeps a probability or a rate where its link is finite
 
 
@@ -55,7 +56,6 @@ def learn_outcome(
     exposure: Array,
     weights: Array,
     folds: Array,
-    log_propensity: Array | None = None,
     quick: bool = False,
 ) -> Outcomes:
     """Predict each row's mean outcome under each arm, from the rows of the other folds.
@@ -72,8 +72,6 @@ def learn_outcome(
         The link, for any number, for 0 or 1, and for a count or a cost.
     exposure, weights : ndarray
         Time at risk and sampling weights. The target is E[y | arm, x] / E[exposure | arm, x].
-    log_propensity : ndarray, optional
-        Not used. As a covariate or in the prior, it made the corrected estimates no better.
     quick : bool
         Use the splines alone, and return no rivals.
     """
@@ -91,6 +89,11 @@ def learn_outcome(
     task = Task(*code(covariates), arm, rate, weights, folds, scale)
     learnt = _run(task, QUICK if quick else LEARNERS)
     means = np.array([_means(task, each.held_out) for each in learnt.values()])
+    if scale == "log":  # an exponential can run wild for rows unlike any in the arm
+        highest = np.where(arm[:, None] == np.arange(task.arms), means, 0).max(
+            axis=1, keepdims=True
+        )
+        means = np.minimum(means, BEYOND_OWN_ROWS * highest)
     errors = task.y - means[:, np.arange(len(y)), arm]
     shares = support = _least_squares_blend(errors, weights)
     # The averages improve the blend's predictions a little, but bring back some confounding. They

@@ -105,6 +105,13 @@ def fences(values: Array) -> tuple[Array, Array]:
     return low - reach, high + reach
 
 
+def capped(values: Array) -> Array:
+    """Pull a column's far values in to the most extreme of its ordinary ones."""
+    low, high = fences(values)
+    ordinary = values[(values >= low) & (values <= high)]
+    return values.clip(ordinary.min(), ordinary.max())
+
+
 def _tamed(standardised: Array) -> Array:
     return np.clip(standardised, -3, 3)
 
