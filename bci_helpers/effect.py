@@ -61,6 +61,13 @@ class Effect(Result):
                 "These results' draws are not joint, so their difference has no interval. Get "
                 "both from one call, with by= or control=."
             )
+        if self.contrast != other.contrast or (
+            self.estimand == "att" and self.comparison != other.comparison
+        ):
+            raise ValueError(
+                "These results are on different scales, or are ATTs over different arms' rows, so "
+                "their difference is no effect. To compare two arms, make one of them the control."
+            )
         if self.influence is None or other.influence is None:
             numbers = summarise(self.posterior() - other.posterior())
         else:

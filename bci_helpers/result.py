@@ -147,6 +147,15 @@ class Source:
     arm: int
 
 
+def require_one(effect: Any) -> None:
+    """Refuse anything but a single result, such as all of the subgroups' at once."""
+    if not isinstance(effect, Result):
+        raise TypeError(
+            f"Expected one Effect, not a {type(effect).__name__}. From the results of by= or "
+            "control=, pick one by its label."
+        )
+
+
 def summarise(draws: Array) -> dict[str, Any]:
     """Return the fields of a `Result` that follow from its draws.
 

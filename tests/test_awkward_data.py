@@ -59,6 +59,16 @@ def test_six_hundred_covariates_need_no_formula():
     assert abs(effect.mean - 1) < 4 * effect.sd
 
 
+@pytest.mark.parametrize("labels", [("no", "yes"), (False, True), ("A", "B")])
+def test_a_nested_slope_is_the_crossed_model(labels):
+    data = confounded().assign(t=lambda d: np.array(labels)[d["t"]])
+    nested, crossed = (
+        bci.g_computation(bci.fit(formula, data, seed=1), "t", treated=labels[1])
+        for formula in ("y ~ t/x", "y ~ t * x")
+    )
+    assert nested.mean == pytest.approx(crossed.mean, abs=4 * crossed.sd * np.sqrt(2 / 4000))
+
+
 def regions(names):
     """The first region has no treated rows; the others' effects are 2 and −2."""
     rng = np.random.default_rng(0)

@@ -104,7 +104,13 @@ def test_an_ordinal_outcome_is_compared_by_its_mean_level():
     for method in FULL:
         effect = run(trial, method, [], family="ordinal", **roles)
         assert effect.mean == pytest.approx(gap, abs=effect.sd / 2)
-        assert "mean level, from 1 (1) to 6 (6)" in words(effect)
+    grades = pd.Categorical(trial["rad_num"].replace(2, 1), range(1, 7), ordered=True)
+    graded = run(trial.assign(rad_num=grades), "iptw", [], family="ordinal", **roles)
+    assert graded.arms["mean"].tolist() == pytest.approx(
+        pd.Series(grades.astype(int)).groupby(trial["arm"]).mean().tolist()
+    )
+    assert "mean level, from 1 (1) to 6 (6)" in words(graded)
+    assert "Streptomycin versus Control" in words(graded)
 
 
 # Identities
@@ -116,10 +122,13 @@ def test_an_ordinal_outcome_is_compared_by_its_mean_level():
 def test_whole_number_weights_give_the_estimate_of_repeated_rows(method, seed):
     data = survey(seed)
     repeated = data.loc[data.index.repeat(data["w"])].assign(row=lambda d: d.index)
-    weighted, copies = run(data, method, weights="w"), run(repeated, method, cluster="row")
-    # The default's learners see other folds, and the splines other knots, when rows are repeated.
-    learnt = weighted.sd / 2 if method in ("one_step", "balanced_bootstrap") else 0
-    assert weighted.mean == pytest.approx(copies.mean, abs=slack(weighted) + learnt)
+    # What the stack learns of a continuous covariate depends on its folds, and a spline on its
+    # knots, so the identity is exact only given the models: for categories, or for formulas.
+    formulas = {"outcome_model": "y ~ t * (x + g)", "propensity_model": "t ~ x + g"}
+    for models in ({"covariates": ["g"]}, formulas):
+        weighted = run(data, method, weights="w", **models)
+        copies = run(repeated, method, cluster="row", **models)
+        assert weighted.mean == pytest.approx(copies.mean, abs=slack(weighted))
 
 
 @each_method
@@ -166,6 +175,9 @@ def test_draws_are_joint(method):
     assert "2 versus 0, minus 1 versus 0" in words(pickle.loads(pickle.dumps(gap)))
     with pytest.raises(ValueError, match="not joint"):
         against_first[2] - direct
+    on_the_treated = run(data, method, control=0, estimand="att", draws=100)
+    with pytest.raises(ValueError, match="different arms' rows"):
+        on_the_treated[2] - on_the_treated[1]
 
 
 # Independent answers
@@ -187,14 +199,22 @@ def test_weighting_with_every_option_is_a_loop_of_statsmodels_fits(estimand):
             return (((np.eye(3)[t] - chances(slopes)).T * w) @ x)[1:].ravel()
 
         e = chances(root(score, np.zeros(8), tol=1e-13).x)
-        dropout = sm.GLM(seen, np.c_[x, t == 1, t == 2], sm.families.Binomial(), var_weights=w)
+        dropout = sm.GLM(
+            seen,
+            np.hstack([x * (t == arm)[:, None] for arm in range(3)]),
+            sm.families.Binomial(),
+            var_weights=w,
+        )
         tilt = {"ate": 1, "att": e[:, 2], "atc": e[:, 0], "ato": 1 / (1 / e).sum(axis=1)}[estimand]
         w = w * tilt / e[np.arange(len(t)), t] * seen / dropout.fit(tol=1e-13).fittedvalues
         w = w * (data["g"] == "q")
         return np.average(y, weights=w * (t == 2)) - np.average(y, weights=w * (t == 0))
 
     options = {"control": 0, "by": "g", "weights": "w", "cluster": "c", "missing": "at_random"}
-    effect, base = run(data, "iptw", estimand=estimand, **options)[2, "q"], estimate(1)
+    effect, base = (
+        run(data, "iptw", estimand=estimand, propensity_model="t ~ x + g", **options)[2, "q"],
+        estimate(1),
+    )
     influence = [
         (estimate(1 + 1e-4 * (data["c"] == c).to_numpy()) - base) / 1e-4 for c in range(30)
     ]
@@ -296,6 +316,65 @@ def test_the_stand_alone_estimators_take_the_options():
         bci.g_computation(outcome, "t", control=0, cluster="c")
 
 
+@each_method
+def test_events_that_fall_evenly_among_clusters_prove_nothing(method):
+    y = np.r_[np.zeros(40), np.arange(960) < 20]
+    data = pd.DataFrame({"t": np.repeat([1, 0], [40, 960]), "y": y, "c": np.arange(1000) % 20})
+    lower, upper = run(data, method, [], cluster="c").interval()
+    assert lower < -0.01 and upper > 0.01
+
+
+@each_method
+def test_dropout_may_act_in_opposite_ways_in_the_arms(method):
+    rng = np.random.default_rng(0)
+    x, t = rng.normal(size=4000), rng.integers(2, size=4000)
+    y = np.where(rng.random(4000) < expit(1 + (2 * t - 1) * x), rng.normal(t + 2 * x), np.nan)
+    effect = run(
+        pd.DataFrame({"x": x, "t": t, "y": y}), method, ["x"], randomised=True, missing="at_random"
+    )
+    assert abs(effect.mean - 1) < 4 * effect.sd < 0.5
+
+
+@pytest.mark.parametrize("method", [*FULL, "liao_zigler"])
+def test_a_covariate_may_act_in_opposite_ways_in_the_subgroups(method):
+    rng = np.random.default_rng(0)
+    x, g = rng.normal(size=4000), rng.integers(2, size=4000)
+    t = rng.binomial(1, expit((2 * g - 1) * x))
+    data = pd.DataFrame({"x": x, "g": g, "t": t, "y": rng.normal(t + (1 + g) * x)})
+    for effect in run(data, method, ["x"], by="g").values():
+        assert abs(effect.mean - 1) < 4 * effect.sd < 0.9
+
+
+def test_subgroups_with_few_events_may_still_differ():
+    rng = np.random.default_rng(0)
+    t, g = rng.integers(2, size=(2, 900))
+    y = rng.binomial(1, np.where(t == g, 0.06, 0.005))
+    data = pd.DataFrame({"x": rng.normal(size=900), "t": t, "g": g, "y": y})
+    effects = run(data, "g_computation", ["x"], by="g")
+    assert (effects[1] - effects[0]).prob_above(0.04) > 0.975
+
+
+def test_gaps_that_play_no_part_are_allowed():
+    data = survey().eval("y = y > 1").astype({"y": float}).eval("years = 1 + c / 30")
+    lost, options = data.index % 7 == 0, {"exposure": "years", "missing": "at_random"}
+    data.loc[lost, "y"] = np.nan
+    known = run(data, **options)
+    assert run(data.assign(years=data["years"].mask(lost)), **options).mean == pytest.approx(
+        known.mean, abs=known.sd / 4
+    )
+    assert (
+        run(data.assign(w=data["w"] * ~lost), weights="w").mean
+        == run(data[~lost], weights="w").mean
+    )
+
+
+def test_invisible_differences_make_no_new_cluster():
+    data = survey().assign(c=lambda d: "caf\u00e9 " + d["c"].astype(str))
+    retyped = data["c"].str.normalize("NFD").str.replace(" ", "\u00a0")
+    mixed = data.assign(c=data["c"].where(data.index % 2 == 0, retyped))
+    assert run(mixed, "iptw", cluster="c").sd == run(data, "iptw", cluster="c").sd
+
+
 def test_the_arms_table_is_what_a_paper_prints():
     data = survey().eval("y = y > 1")
     effect, counted = run(data, "iptw", []), data.groupby("t")["y"].agg(["size", "sum", "mean"])
@@ -355,7 +434,7 @@ def test_pooling_leaves_groups_alone_that_plainly_differ():
 FAULTS = [
     (lambda d: d.assign(w=d["w"] - 2), {"weights": "w"}, "'w' must not be negative"),
     (lambda d: d.assign(w=d["w"].mask(d.index == 3)), {"weights": "w"}, "'w' has 1 missing"),
-    (lambda d: d.eval("w = t"), {"weights": "w"}, "no control rows"),
+    (lambda d: d.eval("w = t"), {"weights": "w"}, "exactly two values"),
     (lambda d: d.assign(c="A"), {"cluster": "c"}, "'c' holds only one cluster"),
     (lambda d: d.eval("c = c * t"), {"cluster": "c"}, "control rows are in one cluster"),
     (lambda d: d.assign(c=d["c"].mask(d.index < 2)), {"cluster": "c"}, "'c' is missing in 2 rows"),
@@ -369,6 +448,15 @@ FAULTS = [
     (lambda d: d.assign(t=d["t"].mask(d.index < 2)), {"missing": "at_random"}, "'t' has 2 missing"),
     (lambda d: d, {"missing": "drop"}, "'at_random'"),
     (lambda d: d.assign(t=d["t"] * (d["g"] != "q")), {"by": "g"}, "no treated rows where g = q"),
+    (lambda d: d, {"by": ["g", "c"]}, "the name of one column"),
+    (lambda d: d, {"randomised": "no"}, "value of randomised="),
+    (lambda d: d.assign(c=np.where(d["x"] > 0, "Site", "site")), {"cluster": "c"}, "both 'Site'"),
+    (lambda d: d.assign(x=np.where(d["x"] > 0, "yes", "")), {"missing": "at_random"}, "a blank"),
+    (
+        lambda d: d.assign(y=d["y"].mask(d["x"] > 0)),
+        {"missing": "at_random"},
+        "unlike any in which",
+    ),
     (lambda d: d, {"by": "x"}, "Cut the column into bands"),
     (lambda d: d, {"by": "y"}, "both the outcome and the subgroup"),
     (lambda d: d.eval("t = c % 3"), {}, "name the control"),

@@ -109,7 +109,8 @@ def estimate(
     family : str, optional
         As for `fit`. By default it suits the outcome: Bernoulli for 0/1; negative binomial, gamma
         or hurdle gamma given an exposure, or for a skewed outcome with many zeros; and otherwise
-        Gaussian. The stack takes only its scale from it. ``"ordinal"`` compares mean levels.
+        Gaussian. The stack takes only its scale from it. ``"ordinal"`` compares mean levels:
+        numbers as they stand, or an ordered category's levels numbered from 1.
     exposure : str, optional
         The column of time at risk. The effect is then on the rate, E[outcome] / E[time] among rows
         with the same covariates, averaged over rows. An event may end the time, as a death does.
@@ -155,7 +156,11 @@ def estimate(
     given = {"outcome_model": outcome_model, "propensity_model": propensity_model}
     formulas = {role: formula for role, formula in given.items() if formula is not None}
     _check_options(method, engine, formulas, randomised, draws)
+    for name, flag in {"randomised": randomised, "population": population}.items():
+        choose(flag, [False, True], f"value of {name}=:")
     table = tables.as_frame(data)
+    if weights is not None:  # a row with no weight is no part of the study, gaps and all
+        table = table[tables.read_weights(table, weights) > 0]
     rows = prepare(
         table,
         tables.read_arms(tables.column(table, treatment), treated, control),
@@ -170,6 +175,8 @@ def estimate(
         cluster=cluster,
         weights=weights,
     )
+    if rows.levels and contrast != "difference":
+        raise ValueError("Ordered levels have no zero, so a ratio of their means says nothing.")
     question = rows.chosen, estimand, contrast, population
     request = make_request(method, rows.study, *question)
     if trim is not None:

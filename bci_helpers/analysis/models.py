@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from bci_helpers.analysis.prepare import Prepared
+from bci_helpers.analysis.prepare import Prepared, as_column
 from bci_helpers.core import tables
 from bci_helpers.core.blocks import Array
-from bci_helpers.core.study import is_skewed
+from bci_helpers.core.study import are_counts, is_skewed
 from bci_helpers.errors import choose
 from bci_helpers.estimators.inputs import Propensity
 from bci_helpers.models.additive import capped
@@ -46,26 +46,25 @@ class Models:
     @property
     def link(self) -> str:
         """The link for a regression of the outcome's mean that is refitted many times."""
-        return "identity" if self.rows.levels else FAMILIES[self.family].link
+        return FAMILIES[self.family].link
 
     def outcome_problem(self, spline_df: int = 0, crossed: bool = True) -> Problem:
         """State the regression of the outcome on the treatment and the covariates."""
         study, role = self.study, "outcome_model"
         if role in self.formulas:
-            options = {"exposure": study.exposure.name, "labelled": bool(self.rows.levels)}
-            return self._read(role, **options, gaps=True)
-        data, beyond = self.columns
-        varying = [name for name in self.listed if crossed and self._seen_in_every_arm(name)]
-        varying = varying if self._has_events_for(varying) else []
-        self.used[role] = Used(
-            _form(spline_df) + ", with slopes by arm" * bool(varying), self.listed
-        )
+            return self._read(role, exposure=study.exposure.name, gaps=True)
+        data, beyond, by_group = self.columns
+        terms = self.listed + (by_group if self._has_events_for(by_group) else [])
+        varying = [name for name in terms if crossed and self._seen_in_every_arm(name)]
+        if not self._has_events_for(varying):  # but subgroups must be free to differ
+            varying = [name for name in varying if name == study.group.name]
+        form = _form(spline_df) + " within subgroups" * (len(terms) > len(self.listed))
+        self.used[role] = Used(form + ", with slopes by arm" * bool(varying), self.listed)
         return column_problem(
             data,
-            self.listed + beyond,
+            terms + beyond,
             response=study.outcome.name,
-            y=study.outcome.values - bool(self.rows.levels),
-            levels=self.rows.levels,
+            y=study.outcome.values,
             treatment=study.arm.name,
             crossed=varying,
             spline_df=spline_df,
@@ -81,11 +80,15 @@ class Models:
         if role in self.formulas:
             treated = study.arm.labels[1] if study.shape[1] == 2 else None
             return self._read(role, treated=treated, labelled=True)
-        data, beyond = self.columns
+        data, beyond, by_group = self.columns
         # A few far values cannot be balanced, so they count as the largest ordinary one.
-        names = self.listed if to_balance else [] if study.randomised else self.listed + beyond
-        if to_balance or not study.randomised:
-            self.used[role] = Used(_form(spline_df), self.listed)
+        names = self.listed + by_group + ([] if to_balance else beyond)
+        if study.randomised and not to_balance:
+            names = []
+        else:
+            self.used[role] = Used(
+                _form(spline_df) + " within subgroups" * bool(by_group), self.listed
+            )
         return column_problem(
             data,
             names,
@@ -111,27 +114,38 @@ class Models:
         return Propensity(fit, self.study.arm.values)
 
     @cached_property
-    def columns(self) -> tuple[pd.DataFrame, list[str]]:
-        """Return the regressions' table, and the names of the columns that hold far values.
+    def columns(self) -> tuple[pd.DataFrame, list[str], list[str]]:
+        """Return the regressions' table, and the names of its two kinds of added column.
 
         A few values far beyond the rest, such as a code of 999, would set a whole column's slope.
         So the column is capped, and what lies beyond the cap gets a slope of its own. A straight
         line through both is still possible.
+
+        Subgroups may differ in how the covariates act, so given the rows, each gets its own slopes.
         """
         study = self.study
-        data, beyond = study.covariates[self.listed].copy(deep=False), []
+        data, beyond = study.covariates[self.listed].copy(), []
         for name in data.select_dtypes("number"):
             values = data[name].to_numpy()
             inside = capped(values)
             if np.any(inside != values):
                 beyond.append(f"{name} (far values)")
                 data[name], data[beyond[-1]] = inside, values - inside
-        arm = study.arm.values
-        several = study.shape[1] > 2
-        data[study.arm.name] = (
-            pd.Categorical.from_codes(arm, study.arm.labels) if several else 1.0 * arm
-        )
-        return data, beyond
+        products = self._by_subgroup(data.drop(columns=beyond)) if study.group.given else {}
+        added = products | {study.arm.name: as_column(study.arm.values, study.arm.labels)}
+        return pd.concat([data, pd.DataFrame(added)], axis=1), beyond, list(products)
+
+    def _by_subgroup(self, data: pd.DataFrame) -> dict[str, Array]:
+        """Return each covariate times each subgroup's indicator, if every cell has the rows."""
+        study, others = self.study, data.drop(columns=self.study.group.name, errors="ignore")
+        if others.empty or study.by_cell(study.observed).min() < EVENTS_PER_SLOPE * _slopes(others):
+            return {}
+        numbers = pd.get_dummies(others, drop_first=True, dtype=float)
+        return {
+            f"{name} × {label}": (values - values.mean()).to_numpy() * (study.group.values == group)
+            for group, label in list(enumerate(study.group.labels))[1:]
+            for name, values in numbers.items()
+        }
 
     def _read(self, role: str, **options: Any) -> Problem:
         formula = self.formulas[role]
@@ -166,16 +180,13 @@ class Models:
 
     def _has_events_for(self, names: list[Any]) -> bool:
         """Say whether each arm has enough events to give these covariates slopes of their own."""
-        if self.link == "identity":
+        if self.link == "identity" or not names:
             return True
         study, data = self.study, self.columns[0]
         events = study.by_cell(study.y > 0).sum(axis=0)
         if self.family == "bernoulli":  # the rarer of the two outcomes is what counts
             events = np.minimum(events, study.by_cell(study.observed).sum(axis=0) - events)
-        slopes = sum(
-            data[name].nunique() - 1 if data[name].dtype == "category" else 1 for name in names
-        )
-        return bool(events.min() >= EVENTS_PER_SLOPE * slopes)
+        return bool(events.min() >= EVENTS_PER_SLOPE * _slopes(data[names]))
 
     def _suitable_family(self, contrast: str) -> str:
         study = self.study
@@ -189,11 +200,14 @@ class Models:
             return "gaussian"
         if tables.is_binary(y):  # an event that ends the time at risk cannot show overdispersion
             return "poisson"
-        if not np.any(y % 1) and (
-            y.min() > 0 or y[y > 0].min() <= 2
-        ):  # not whole pounds or dollars
+        if are_counts(y):
             return "negativebinomial"
         return "gamma" if y.min() > 0 else "hurdle_gamma"
+
+
+def _slopes(columns: pd.DataFrame) -> int:
+    categories = columns.select_dtypes("category")
+    return columns.shape[1] + int((categories.nunique() - 2).sum())
 
 
 def _form(spline_df: int) -> str:

@@ -25,10 +25,13 @@ def annotate(effect: Effect, source: Source, rows: Prepared, models: Models, cop
     adjusted = tuple(
         dict.fromkeys(name for model in used.values() for name in model.covariates if name in seen)
     )
-    ignored = [] if rows.study.randomised else [name for name in rows.listed if name not in seen]
+    ignored = [name for name in rows.listed if name not in seen and name != rows.study.group.name]
     cautions = [effect.notes["Caution"]]
     if ignored:
-        cautions.append(f"No model used {_names(ignored)}, so any confounding by them remains.")
+        cost = (
+            "they add no precision" if rows.study.randomised else "any confounding by them remains"
+        )
+        cautions.append(f"No model used {_names(ignored)}, so {cost}.")
     notes = {
         "Models": _models(models),
         "Design": _design(rows),

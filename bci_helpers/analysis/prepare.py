@@ -48,7 +48,7 @@ def prepare(
     randomised: bool,
     **roles: Hashable,
 ) -> Prepared:
-    """Check the columns in use, drop rows of zero weight, and sort the rest."""
+    """Check the columns in use, and sort the rows."""
     if covariates is None and not formulas:
         raise TypeError(
             "Name the confounders with covariates=[...] (an empty list for a plain experiment), "
@@ -62,20 +62,21 @@ def prepare(
     named = {"treatment": arms.name, "outcome": outcome, "exposure": exposure}
     tables.check_roles(names, **{role: name for role, name in named.items() if name is not None})
 
-    y, levels = _read_outcome(tables.column(table, outcome), family, gaps)
+    levels: tuple[Any, ...] = ()
+    if family in ("ordinal", "cumulative"):  # whose mean level is a mean like any other
+        y, levels = _read_levels(tables.column(table, outcome), gaps)
+        family, table = "gaussian", table.copy(deep=False)
+        table[outcome] = y
+    y = tables.read_numbers(tables.column(table, outcome), "outcome", gaps)
     cleaned = tables.clean_table(table, names, names, outcomes=names, gaps=gaps)
-    time = Column(exposure, tables.read_exposure(table, exposure))
+    time = Column(exposure, tables.read_exposure(table, exposure, y))
     study = read_study(table, arms, Column(outcome, y), cleaned, time, **roles)
     if study.group.given:  # the models must know the subgroups
-        subgroups = pd.Categorical.from_codes(study.group.values, study.group.labels)
-        if cleaned.get(study.group.name) is None or cleaned[study.group.name].dtype != "category":
-            cleaned[study.group.name] = (
-                study.group.values * 1.0 if len(subgroups.categories) == 2 else subgroups
-            )
+        cleaned[study.group.name] = as_column(study.group.values, study.group.labels)
         listed.append(study.group.name)
     varying = cleaned.loc[:, [_varies(values) for _, values in cleaned.items()]]
     study = replace(study, covariates=varying, randomised=randomised)
-    study, family = _check_family(study, family, levels)
+    study = _check_family(study, family)
 
     needed = [arms.name, outcome, exposure, roles["weights"], *in_formulas] if formulas else []
     prepared = Prepared(
@@ -87,8 +88,12 @@ def prepare(
         family,
         levels,
     )
-    order = _own_order(study)
-    return prepared.take(order[study.weight.values[order] > 0])
+    return prepared.take(_own_order(study))
+
+
+def as_column(codes: Array, labels: tuple[Any, ...]) -> Any:
+    """Return two labels as 0 and 1, and more as a category."""
+    return pd.Categorical.from_codes(codes, labels) if len(labels) > 2 else 1.0 * codes
 
 
 def trim_rows(rows: Prepared, trim: float) -> Prepared:
@@ -129,21 +134,21 @@ def _formula_columns(
     return fixed, every
 
 
-def _read_outcome(
-    values: pd.Series, family: str | None, gaps: bool
-) -> tuple[Array, tuple[Any, ...]]:
-    """Return the outcome as numbers. Ordered levels are numbered from 1, and returned too."""
-    if family not in ("ordinal", "cumulative"):
-        return tables.read_numbers(values, "outcome", gaps), ()
-    if not tables.is_ordered(values):
-        tables.read_numbers(values, "outcome", gaps)  # only numbers have an order of their own
-    codes, levels = tables.read_levels(values, gaps)
-    return np.where(codes < 0, np.nan, codes + 1), levels
+def _read_levels(values: pd.Series, gaps: bool) -> tuple[Array, tuple[Any, ...]]:
+    """Return an ordinal outcome's numbers or, from 1, its declared levels' ranks and labels."""
+    if tables.is_ordered(values):
+        tables.clean(values, gaps)
+        codes = values.cat.codes.to_numpy()
+        return np.where(codes < 0, np.nan, codes + 1), tuple(values.cat.categories)
+    if tables.clean(values, gaps).dtype == "category":
+        raise TableError(
+            f"The labels of {values.name!r} have no declared order. Give them one, with "
+            "pandas.Categorical(values, categories, ordered=True)."
+        )
+    return tables.read_numbers(values, "outcome", gaps), ()
 
 
-def _check_family(
-    study: Study, family: str | None, levels: tuple[Any, ...]
-) -> tuple[Study, str | None]:
+def _check_family(study: Study, family: str | None) -> Study:
     """Check that the outcome varies and suits any family that was named, and adopt its scale."""
     y, name = study.outcome.values[study.observed], study.outcome.name
     if not y.size:
@@ -153,24 +158,24 @@ def _check_family(
     if study.exposure.given and y.min() < 0:
         raise TableError(f"exposure= needs a count or a cost, but {name!r} holds {y.min():g}.")
     if family is None:
-        return study, None
-    problem = column_problem(
-        study.covariates,
-        [],
-        response=name,
-        y=study.outcome.values - bool(levels),
-        levels=levels,
-        exposure_name=study.exposure.name,
-    )
-    family = choose_family(family, replace(problem, ordered=bool(levels)))
+        return study
+    roles = {"response": name, "exposure_name": study.exposure.name}
+    choose_family(family, column_problem(study.covariates, [], y=study.outcome.values, **roles))
     if study.scale == "logit":
-        return study, family
-    return replace(study, scale="log" if FAMILIES[family].link == "log" else "identity"), family
+        return study
+    return replace(study, scale="log" if FAMILIES[family].link == "log" else "identity")
 
 
 def _varies(values: pd.Series) -> bool:
-    first = values.dropna().iloc[:1].tolist()
-    return bool(first) and bool((values.notna() & (values != first[0])).any())
+    """Say whether a covariate varies, refusing one that differs only in being missing."""
+    known = values.dropna().to_numpy() if values.hasnans else values.to_numpy()
+    varies = bool(np.any(known != known[:1]))
+    if values.hasnans and not varies:
+        raise TableError(
+            f"Column {values.name!r} has gaps, and at most one value besides, so nothing can be "
+            'imputed. If a blank means "no", fill it in. Otherwise leave the column out.'
+        )
+    return varies
 
 
 def _own_order(study: Study) -> Array:

@@ -94,7 +94,7 @@ def g_computation(models: Models, estimands: list[Estimand]) -> list[Finding]:
         caution = (
             ""
             if study.randomised
-            else " This method uses no weights; those above only describe the data."
+            else " This method uses no propensity score; the weighting above is only a check."
         )
         balance = measure(study, finding.estimand, overlap, weights)
         return replace(finding, balance=balance, caution=finding.caution + caution)
@@ -109,8 +109,8 @@ def iptw(models: Models, estimands: list[Estimand]) -> list[Finding]:
     for_arm = for_dropout = fixed_design(models.propensity_problem())
     if not study.observed.all():
         if "propensity_model" not in models.formulas:
-            data, beyond = models.columns
-            names = models.listed + beyond
+            data, beyond, by_group = models.columns
+            names = models.listed + beyond + by_group
             for_dropout = fixed_design(column_problem(data, names, response="", y=study.observed))
         seen = models.used.get("propensity_model", Used("", models.listed)).covariates
         models.used["dropout_model"] = Used("linear", seen)

@@ -151,14 +151,17 @@ def _residual_size(study: Study, scale: str, used: Array, residual: Array) -> Ar
 
 
 def _design_effect(study: Study, influence: Array) -> float:
-    """Return the variance of the comparison with clusters, over its variance without them."""
+    """Return the variance of the comparison with clusters, over its variance without them.
+
+    It is never put below 1, since events that fall evenly among clusters do so by chance.
+    """
     if not study.cluster.given or not influence.any():
         return 1.0
     signed = np.where(study.arm.values == 0, -influence, influence)
     _, cell = np.unique(
         study.cluster.values * study.shape[0] + study.group.values, return_inverse=True
     )
-    return max(np.sum(np.bincount(cell, signed) ** 2) / np.sum(signed**2), TINY)
+    return max(np.sum(np.bincount(cell, signed) ** 2) / np.sum(signed**2), 1)
 
 
 def _degrees_of_freedom(study: Study, arms: list[int], share: Array) -> tuple[Array, Array]:

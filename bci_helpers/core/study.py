@@ -12,10 +12,11 @@ from bci_helpers.core import tables
 from bci_helpers.core.blocks import Array
 from bci_helpers.core.bootstrap import Bootstrap
 from bci_helpers.core.limits import MAX_LEVELS
-from bci_helpers.errors import OverlapError, TableError, choose, listing
+from bci_helpers.errors import OverlapError, TableError, choose
 
 MIN_CLUSTERS = 2  # in each arm: one cluster cannot show how clusters differ
 PILE_OF_ZEROS = 0.05  # a share of zeros that marks zero as the outcome's natural floor
+TYPICAL_COUNT = 50  # at most; whole numbers that are usually larger are taken as amounts
 SKEWED = 1.0  # a skewness beyond which a mean is better modelled by its logarithm
 
 
@@ -185,7 +186,9 @@ def read_study(
         covariates=covariates,
         exposure=exposure,
         weight=Column(weights, sampling / sampling.mean()),
-        cluster=Column(None, np.arange(rows)) if cluster is None else _clusters(table, cluster),
+        cluster=Column(
+            cluster, np.arange(rows) if cluster is None else tables.read_clusters(table, cluster)
+        ),
         group=Column(None, np.zeros(rows, int)) if by is None else _subgroups(table, by),
         scale=natural_scale(outcome.values, exposure.given),
         expected_exposure=np.ones(rows),
@@ -209,24 +212,16 @@ def natural_scale(y: Array, has_exposure: bool) -> str:
     return "log" if np.mean(y == 0) >= PILE_OF_ZEROS and is_skewed(y) else "identity"
 
 
+def are_counts(y: Array) -> bool:
+    """Tell counts of events from costs, which may be whole numbers too but are larger."""
+    positive = y[y > 0]
+    return not np.any(positive % 1) and (not positive.size or np.median(positive) <= TYPICAL_COUNT)
+
+
 def is_skewed(y: Array) -> bool:
     """Say whether values have a long right tail."""
     centred = y - y.mean()
     return bool(np.mean(centred**3) > SKEWED * np.mean(centred**2) ** 1.5)
-
-
-def _clusters(table: pd.DataFrame, name: Hashable) -> Column:
-    """Number the clusters. Any labels will do: numbers, text or dates."""
-    labels = tables.column(table, name).astype("string").str.strip()
-    if count := (labels.fillna("") == "").sum():
-        raise TableError(f"The cluster {name!r} is missing in {count:,} rows. Fill it in.")
-    codes, distinct = pd.factorize(labels)
-    if len(distinct) < MIN_CLUSTERS:
-        raise TableError(
-            f"Column {name!r} holds only one cluster, {listing(distinct)}, and an interval "
-            "needs several. If the rows are independent within it, leave out cluster=."
-        )
-    return Column(name, codes)
 
 
 def _subgroups(table: pd.DataFrame, name: Hashable) -> Column:

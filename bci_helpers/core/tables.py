@@ -1,6 +1,7 @@
 """Every check on a user's table, made once, where the table enters."""
 
 import re
+import unicodedata
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -38,6 +39,7 @@ def as_frame(data: Any) -> pd.DataFrame:
 
 def column(table: pd.DataFrame, name: Hashable) -> pd.Series:
     """Return one column, indexed by position."""
+    _refuse_several(name)
     if name not in table.columns:
         unnamed = table.columns.astype(str).str.fullmatch(r"Unnamed: \d+|-?[\d.]+")
         if len(table.columns) == 1 or unnamed.mean() >= 0.5:
@@ -241,14 +243,39 @@ def read_numbers(values: pd.Series, role: str, gaps: bool = False) -> Array:
     )
 
 
-def read_exposure(table: pd.DataFrame, name: Hashable | None) -> Array:
-    """Return each row's time at risk, which is 1 where no column is named."""
+def read_exposure(table: pd.DataFrame, name: Hashable | None, y: Array | None = None) -> Array:
+    """Return each row's time at risk, which is 1 where no column is named.
+
+    Where the outcome ``y`` is missing the time plays no part, and may be missing too.
+    """
     if name is None:
         return np.ones(len(table))
-    exposure = read_numbers(column(table, name), "exposure")
+    values = column(table, name)
+    seen = np.ones(len(values), bool) if y is None else ~np.isnan(y)
+    exposure = read_numbers(values[seen], "exposure")
     if count := (exposure <= 0).sum():
         raise TableError(f"The exposure {name!r} must be positive, but is not in {count:,} rows.")
-    return exposure
+    every = np.full(len(values), exposure.mean() if exposure.size else 1.0)
+    every[seen] = exposure
+    return every
+
+
+def read_clusters(table: pd.DataFrame, name: Hashable) -> Array:
+    """Number the clusters. Any labels will do: numbers, text or dates."""
+    values = column(table, name)
+    codes, written = pd.factorize(values)
+    labels = [_stripped(str(_as_written(label))) for label in written.tolist()]
+    if count := np.array([*labels, ""])[codes].tolist().count(""):
+        raise TableError(f"The cluster {name!r} is missing in {count:,} rows. Fill it in.")
+    distinct, position = np.unique(labels, return_inverse=True)
+    if values.dtype != "category":
+        _refuse_two_spellings(name, distinct.tolist())
+    if len(distinct) < 2:
+        raise TableError(
+            f"Column {name!r} holds only one cluster, {labels[0]!r}, and an interval needs "
+            "several. If the rows are independent within it, leave out cluster=."
+        )
+    return position[codes]
 
 
 def read_weights(table: pd.DataFrame, name: Hashable | None) -> Array:
@@ -267,11 +294,20 @@ def check_roles(covariates: Collection[Hashable], **roles: Hashable) -> None:
     """Refuse a column that is given two roles, such as outcome and covariate."""
     seen: dict[Hashable, str] = {}
     for role, name in roles.items():
+        _refuse_several(name)
         if name in covariates:
             raise TableError(f"The {role} {name!r} is also among the covariates. Remove it there.")
         if name in seen:
             raise TableError(f"Column {name!r} cannot be both the {seen[name]} and the {role}.")
         seen[name] = role
+
+
+def _refuse_several(name: Any) -> None:
+    if isinstance(name, list | np.ndarray | pd.Series):
+        raise TableError(
+            f"Expected the name of one column, not a {type(name).__name__}. Add it to the table "
+            "as a single column, and give its name."
+        )
 
 
 def _as_answer(label: Any) -> Any:
@@ -280,7 +316,8 @@ def _as_answer(label: Any) -> Any:
 
 
 def _stripped(label: Any) -> Any:
-    return label.strip() if isinstance(label, str) else label
+    """Remove what no reader can see: outer spaces, and other encodings of the same letters."""
+    return unicodedata.normalize("NFKC", label).strip() if isinstance(label, str) else label
 
 
 def _as_written(label: Any) -> Any:
@@ -319,6 +356,10 @@ def _refuse_mistyped(name: Hashable, labels: list[str]) -> None:
             "it (pandas.read_csv has decimal=, thousands= and na_values=), or use "
             '.astype("category") if these are labels.'
         )
+    _refuse_two_spellings(name, labels)
+
+
+def _refuse_two_spellings(name: Hashable, labels: list[str]) -> None:
     spellings: dict[str, str] = {}
     for label in labels:
         if (other := spellings.setdefault(label.casefold(), label)) != label:

@@ -30,10 +30,7 @@ def screen(study: Study) -> Array:
     arm, (_, arms) = study.arm.values, study.shape
     if study.randomised:
         return np.tile(np.log(np.bincount(arm) / len(arm)), (len(arm), 1))
-    categories = study.covariates.select_dtypes("category")
-    covariates = study.covariates.drop(
-        columns=categories.columns[categories.nunique() > MAX_LEVELS]
-    )
+    covariates = _screenable(study)
     if arms == 2:
         log_odds = screening_log_odds(covariates, arm == 1)
         return log_expit(np.column_stack([-log_odds, log_odds]))
@@ -67,6 +64,7 @@ def check_overlap(
     Trees pull each fitted row's propensity towards its own arm, which makes a small sample look
     separable, so a model that ``overfits`` gets more slack.
     """
+    _refuse_hopeless_dropout(study, estimand)
     if study.randomised:
         return
     arm, lacking = study.arm.values, unsupported(study, estimand.arms, log_probabilities)
@@ -81,7 +79,9 @@ def check_overlap(
     for group in np.flatnonzero(counts > allowed):
         where = f" where {study.group.name} = {study.group.labels[group]}" * study.group.given
         by_arm = study.by_cell(lacking)[group]
-        parts = [f"{by_arm[each]:,.0f} {study.arm_name(each)}" for each in estimand.arms[::-1]]
+        parts = [
+            f"{by_arm[each]:,.0f} {study.arm_name(each)}" for each in range(study.shape[1])[::-1]
+        ]
         raise OverlapError(
             f"The arms overlap too little for the {estimand.name.upper()}{where}: "
             f"{counts[group]:,.0f} of {totals[group]:,.0f} rows lack support "
@@ -107,6 +107,28 @@ def _refuse_separation(arm: Array, compared: int, log_probabilities: Array) -> N
             "lack support. Neither the ATE nor the ATT, ATO or trimming can help. Check whether a "
             "covariate is a copy or a consequence of the treatment."
         )
+
+
+def _refuse_hopeless_dropout(study: Study, estimand: Estimand) -> None:
+    """Refuse if an arm's missing outcomes belong to rows unlike any whose outcome was seen."""
+    for arm in estimand.arms:
+        rows = study.arm.values == arm
+        observed, allowed = study.observed[rows], TOLERATED_SHARE * rows.sum() + np.sqrt(rows.sum())
+        if np.sum(~observed) <= allowed:
+            continue
+        log_odds = screening_log_odds(_screenable(study)[rows], observed)
+        if (count := lacks_support(observed, log_odds).sum()) > allowed:
+            raise OverlapError(
+                f"The outcome is missing in {count:,} {study.arm_name(arm)} rows that are unlike "
+                "any in which it was observed, so no weights can stand in for them. Find the "
+                "covariate that decides who is missing, and leave such rows out of every arm."
+            )
+
+
+def _screenable(study: Study) -> pd.DataFrame:
+    """Return the covariates, but for categories with too many levels for a column each."""
+    categories = study.covariates.select_dtypes("category")
+    return study.covariates.drop(columns=categories.columns[categories.nunique() > MAX_LEVELS])
 
 
 def _refuse_empty_levels(study: Study, estimand: Estimand) -> None:

@@ -203,7 +203,10 @@ def standardise_and_refit(
     """Run g-computation under the bootstrap, which honours clusters and sampling weights."""
     resampler = Resampler(study, estimand, pooled_refit(study, estimand, outcome, link), seed)
     means, _ = resampler.stabilise(resampler.draw(0, draws)[0])
-    return Finding(estimand, Draws(means), "g-computation with a Bayesian bootstrap")
+    method = "g-computation with a Bayesian bootstrap"
+    if study.group.given and not outcome.design.interacts(study.arm.name, study.group.name):
+        method += ", plus each subgroup's mean residual in each arm"
+    return Finding(estimand, Draws(means), method)
 
 
 def balanced_refit(

@@ -9,13 +9,15 @@ import numpy as np
 
 from bci_helpers.core.blocks import Array
 from bci_helpers.core.estimand import Estimand, take_contrast
-from bci_helpers.core.study import Study
+from bci_helpers.core.study import Study, are_counts
 from bci_helpers.diagnostics.balance import Balance
 from bci_helpers.effect import Effect
 from bci_helpers.result import Source, summarise
 
 type Effects = Effect | Any
 """One effect or, with subgroups or several arms, a dictionary of them. The data decide which."""
+
+YES_AND_NO = (["0", "1"], ["false", "true"], ["no", "yes"], ["n", "y"])  # need no explaining
 
 
 class Means(Protocol):
@@ -84,6 +86,7 @@ def to_effects(
 ) -> Effects:
     """Make an `Effect` of each comparison, labelled by arm, by subgroup or by (arm, subgroup)."""
     counts, joint, effects = _counts(study), uuid4().int, {}
+    plain_labels = [str(label).casefold() for label in study.arm.labels] in YES_AND_NO
     for finding in findings:
         estimand = finding.estimand
         for column, arm in enumerate(estimand.arms[1:], start=1):
@@ -112,7 +115,7 @@ def to_effects(
                     notes={"Caution": finding.caution},
                     joint=joint,
                 )
-                if study.shape[1] > 2:
+                if not plain_labels:
                     effect = replace(effect, comparison=f"{arm_label} versus {control_label}")
                 if annotate is not None:
                     effect = annotate(effect, Source(study, (), group, arm))
@@ -129,7 +132,7 @@ def _counts(study: Study) -> dict[str, Array]:
         counts["missing"] = study.by_cell(~observed).astype(int)
     if study.cluster.given:
         counts["clusters"] = study.count_clusters(np.ones(len(study), bool))
-    are_events = study.scale != "identity" and not np.any(y % 1)
+    are_events = study.scale != "identity" and are_counts(y)
     counts["events"] = study.by_cell(y).astype(int) if are_events else np.full(study.shape, np.nan)
     if study.exposure.given:
         counts["exposure"] = study.by_cell(observed * study.exposure.values)

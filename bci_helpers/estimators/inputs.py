@@ -106,17 +106,27 @@ def read_request(
                 "For a logged outcome, exp(difference) is the ratio of geometric means."
             )
         y = Column(problem.response, outcome_values(outcome))
+        if outcome.family == "ordinal":
+            if contrast != "difference":
+                raise ValueError(
+                    "Ordered levels have no zero, so a ratio of their means says nothing. Use a "
+                    "difference, or the risk of a level or higher, from the fit's at_least."
+                )
+            y = replace(y, name=f"{problem.response}'s mean level, 1 to {len(problem.levels)}")
         time = Column(problem.exposure_name, problem.exposure)
     else:
         named = {} if exposure is None else {"exposure": exposure}
         tables.check_roles(problems[0].predictors, treatment=arms.name, outcome=outcome, **named)
         values = tables.column(table, outcome)
         y = Column(outcome, tables.read_numbers(values, "outcome", allows_gaps(missing)))
-        time = Column(exposure, tables.read_exposure(table, exposure))
+        time = Column(exposure, tables.read_exposure(table, exposure, y.values))
 
     covariates = fitted_covariates(fits, arms.name)
     if weights is None:  # those that a model was fitted with
-        weights = next((each.weights_name for each in problems if each.weights_name), None)
+        used = {each.weights_name for each in problems} - {None}
+        if len(used) > 1:
+            raise ValueError(f"The fits have different weights, {listing(used)}. Give weights=.")
+        weights = next(iter(used), None)
     study = read_study(table, arms, y, covariates, time, weights=weights, **roles)
     if isinstance(outcome, Fit) and outcome.scale == "log":
         study = replace(study, scale="log")

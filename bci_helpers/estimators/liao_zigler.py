@@ -53,6 +53,8 @@ def liao_zigler(
         ``estimates`` and ``standard_errors``.
     """
     require_fit(propensity, "propensity")
+    if len(propensity.problem.levels) > 2:
+        raise ValueError("liao_zigler cannot take three or more arms. Use iptw or one_step.")
     question: dict[str, Any] = {"estimand": estimand, "contrast": contrast, "population": True}
     request = read_request("liao_zigler", outcome, propensity, **question, exposure=exposure, by=by)
     study, seeds = request.study, entropy(seed, "liao_zigler", propensity)

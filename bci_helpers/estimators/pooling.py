@@ -55,12 +55,14 @@ def pool(
     >>> by_segment = bci.estimate(policies, **roles, by="segment", seed=1)
     >>> bci.compare(bci.pool(by_segment, relative=True))
     """
-    groups = list(effects.values())
+    groups = list(effects.values()) if isinstance(effects, Mapping) else [effects]
     if len(groups) < MIN_GROUPS:
         raise ValueError(f"Pooling needs {MIN_GROUPS} or more groups to learn how groups differ.")
     if len({(each.joint, each.comparison) for each in groups}) > 1 or groups[0].joint is None:
         raise ValueError("Pool the subgroups of one call with by=, for one comparison of arms.")
     is_ratio = bool(groups[0].null)
+    if is_ratio and relative:
+        raise ValueError("relative=True is for differences: a ratio is relative already.")
     draws = np.array([each.posterior() for each in groups])
     unit = np.ones(len(groups))
     if is_ratio:

@@ -141,7 +141,7 @@ def standardise(study: Study, estimand: Estimand, outcome: Fit, seed: Any) -> Fi
         estimand,
         Draws(average_outcomes(study, estimand, outcome, seed), outcome.check),
         "g-computation",
-        "posterior" if outcome.problem.weights_name is None else "quasi-posterior",
+        _kind(outcome),
         caution=caution,
     )
 
@@ -229,6 +229,10 @@ def unit_effects(
     return pd.DataFrame(summaries, outcome.problem.table.index, DESCRIPTION)
 
 
+def _kind(outcome: Fit) -> str:
+    return "posterior" if outcome.problem.weights_name is None else "quasi-posterior"
+
+
 def _at_profile(outcome: Fit, request: Request, at: str | Mapping[str, Any]) -> Effects:
     """Compare the arms at one set of covariate values."""
     problem, study, (estimand,) = outcome.problem, request.study, request.estimands
@@ -238,7 +242,10 @@ def _at_profile(outcome: Fit, request: Request, at: str | Mapping[str, Any]) -> 
     for name, values in study.covariates.items():
         discrete = values.dtype == "category" or name in problem.design.discrete
         typical = discrete or values.nunique() <= 2
-        profile[name] = values.mode().iloc[0] if typical else values.mean()
+        if typical:
+            profile[name] = pd.Series(study.weight.values).groupby(values).sum().idxmax()
+        else:
+            profile[name] = np.average(values, weights=study.weight.values)
     if not isinstance(at, str):
         profile |= {choose(name, profile, "covariate"): value for name, value in at.items()}
     row = pd.DataFrame([profile | {study.arm.name: study.arm.labels[0]}])
@@ -246,7 +253,7 @@ def _at_profile(outcome: Fit, request: Request, at: str | Mapping[str, Any]) -> 
     if any(problem.design.inestimable(frame).any() for frame in frames):
         raise OverlapError("The model cannot predict this profile in an arm that has none like it.")
     means = np.array([outcome.mean(frame)(slice(0, 1)) for frame in frames]).T
-    finding = Finding(estimand, Draws(means, outcome.check), "g-computation", "posterior")
+    finding = Finding(estimand, Draws(means, outcome.check), "g-computation", _kind(outcome))
     shown = ", ".join(
         f"{name} = {round(value, 6) + 0:g}" if isinstance(value, float) else f"{name} = {value}"
         for name, value in profile.items()

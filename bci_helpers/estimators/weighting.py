@@ -22,6 +22,7 @@ from bci_helpers.models.logistic import Logistic
 from bci_helpers.models.redundancy import orthogonalise
 
 STANDARD_ERRORS = ("m_estimation", "sandwich", "least_squares")
+DROPOUTS_PER_SLOPE = 5  # lenient, since needless slopes cost less than missing ones
 
 
 def iptw(
@@ -63,6 +64,7 @@ def iptw(
         As for `estimate`. By default the weights are those that the model was fitted with.
     missing : "at_random", optional
         Weight for dropout too, by a logistic model in the treatment and the propensity's terms.
+        Each arm gets its own slopes if an arm has five missing outcomes for each term.
 
     Returns
     -------
@@ -110,10 +112,8 @@ def weigh(
     # Each model comes with the derivative of a row's log weight in its linear predictors.
     models = [(assignment, _target_slope(estimand, assignment) - assignment.residuals)]
     if not study.observed.all():
-        dummies = arm[:, None] == np.arange(1, study.shape[1])
-        predictors = orthogonalise(np.hstack([for_dropout, dummies]))
-        dropout = Logistic.fit(predictors, study.observed.astype(int), sampling)
-        weights = weights * study.observed * np.exp(-dropout.log_probabilities[:, 1])
+        dropout = _model_dropout(study, for_dropout)
+        weights *= np.exp(np.where(study.observed, -dropout.log_probabilities[:, 1], -np.inf))
         models.append((dropout, -dropout.residuals))
     check_collapse(study, estimand, weights)
 
@@ -138,6 +138,16 @@ def weigh(
     )
     balance = measure(study, estimand, assignment.log_probabilities, weights)
     return Finding(estimand, estimates, "IPTW", "frequentist", balance)
+
+
+def _model_dropout(study: Study, columns: Array) -> Logistic:
+    """Predict who is observed, with slopes for each arm if there are the dropouts to fit them."""
+    indicators = study.arm.values[:, None] == np.arange(1, study.shape[1])
+    predictors = [columns, indicators]
+    if study.by_cell(~study.observed).sum(axis=0).max() >= DROPOUTS_PER_SLOPE * columns.shape[1]:
+        predictors += [columns * each[:, None] for each in indicators.T]
+    matrix = orthogonalise(np.hstack(predictors))
+    return Logistic.fit(matrix, study.observed.astype(int), study.weight.values)
 
 
 def _target_slope(estimand: Estimand, model: Logistic) -> Array:

@@ -17,17 +17,18 @@ def with_expected_exposure(study: Study) -> Study:
     A rate is E[Y | arm, x] / E[time | arm, x], so a residual is Y − rate × time, divided by this
     expectation. A wrong model here only changes how the rows' rates are weighted together.
     """
-    time, arm, weights = study.exposure.values, study.arm.values, study.weight.values
+    time, arm = study.exposure.values, study.arm.values
+    weights = study.weight.values * study.observed
     if np.ptp(time) == 0 or not study.covariates.shape[1]:
         typical = np.bincount(arm, weights * time) / np.bincount(arm, weights).clip(MIN_WEIGHT)
         return replace(study, expected_exposure=np.where(typical > 0, typical, 1)[arm])
     learnt = learn_outcome(
         study.covariates,
         arm,
-        time,
+        np.where(study.observed, time, np.nan),
         scale="log",
         exposure=np.ones(len(study)),
-        weights=weights.clip(MIN_WEIGHT),
+        weights=study.weight.values.clip(MIN_WEIGHT),
         folds=study.folds(FOLDS),
         quick=True,
     )

@@ -18,6 +18,7 @@ import pandas as pd
 from formulaic import transforms
 from formulaic.errors import FormulaicError
 from formulaic.parser import DefaultFormulaParser, DefaultOperatorResolver, types
+from pandas.api.types import infer_dtype
 
 from bci_helpers.core import tables
 from bci_helpers.core.blocks import Array
@@ -361,7 +362,9 @@ def formula_design(
     coder = _Coder(table, data)
     factor = cache(coder.factor)  # a piece is the same factor in every term that holds it
     coded = {
-        grouping: _choose_dummies([tuple(map(factor, term)) for term in terms])
+        grouping: _choose_dummies(
+            [tuple(map(factor, term)) for term in _with_margins(terms, table, data)]
+        )
         for grouping, terms in formula.terms.items()
     }
     fixed, groups = coded.pop(()), []
@@ -369,6 +372,28 @@ def formula_design(
         by = tuple(replace(coder.categories(x), full=True, sum_to_zero=False) for x in grouping)
         groups += [GroupTerm(term, by) for term in terms]
     return design.build_design(fixed, data, groups, fitted)
+
+
+def _with_margins(terms: list[Product], table: pd.DataFrame, data: pd.DataFrame) -> list[Product]:
+    """Give "no" its own slope where a yes/no column would, as a category, have one.
+
+    Such a column becomes 0 and 1, so ``t:x`` alone would leave x out of the rows that say no.
+    """
+
+    def says_yes_or_no(code: str) -> bool:
+        if not code.isidentifier():
+            return False
+        written = infer_dtype(tables.column(table, _show(code)))
+        return data[_show(code)].dtype == float and written in ("string", "boolean", "categorical")
+
+    complete, present = list(terms), set(map(frozenset, terms))
+    for term in complete:  # which grows, so that a margin gets its own margins too
+        for code in term:
+            margin = tuple(each for each in term if each != code)
+            if frozenset(margin) not in present and says_yes_or_no(code):
+                complete.append(margin)
+                present.add(frozenset(margin))
+    return sorted(complete, key=bool)  # the intercept comes first
 
 
 def _choose_dummies(terms: list[Factors]) -> list[Factors]:

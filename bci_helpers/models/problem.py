@@ -97,7 +97,7 @@ def read_problem(
         levels=levels,
         ordered=ordered,
         transformed=formulas.changes_scale(formula),
-        exposure=tables.read_exposure(table, exposure),
+        exposure=tables.read_exposure(table, exposure, y),
         exposure_name=exposure,
         weights=row_weights,
         weights_name=weights,

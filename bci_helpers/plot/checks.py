@@ -151,5 +151,7 @@ def _read(source: Balance | Result) -> Balance:
     if isinstance(source, Balance):
         return source
     if source.balance is None:
-        raise ValueError(f"{source.method} has no propensity, so there are no weights to draw.")
+        raise ValueError(
+            "This result has no propensity of its own, so there are no weights to draw."
+        )
     return source.balance

@@ -9,7 +9,7 @@ import pandas as pd
 from bci_helpers.core.blocks import Array
 from bci_helpers.core.seeds import entropy
 from bci_helpers.models.sampling import draw_prior
-from bci_helpers.result import Result, summarise
+from bci_helpers.result import Result, require_one, summarise
 
 COMMON_RISK = 0.15  # above which an odds ratio is far from the risk ratio
 
@@ -39,6 +39,7 @@ def adjust_for_bias[E: Result](effect: E, bias: Any, *, seed: Any = None) -> E:
     --------
     >>> bci.adjust_for_bias(effect, scipy.stats.norm(0, 0.5), seed=1).prob_above(0)
     """
+    require_one(effect)
     draws = effect.posterior()
     refuse_adjusted(effect)
     shift = _draw(bias, len(draws), np.random.default_rng(entropy(seed, "adjust_for_bias")))
@@ -82,6 +83,7 @@ def tipping_point(
     ValueError
         If the conclusion does not hold even without bias.
     """
+    require_one(effect)
     draws = effect.posterior()
     threshold = below if above is None else above
     if threshold is None or (below is not None and above is not None):
@@ -128,6 +130,7 @@ def e_value(effect: Result, level: float = 0.95) -> pd.Series:
         The E-value of the ``estimate``, and that of the ``interval``'s end nearer to 1, which is 1
         if the interval includes 1.
     """
+    require_one(effect)
     if not effect.null:
         raise ValueError(
             f'The E-value is for a ratio, not the {effect.label}. Ask for contrast="ratio", or '
@@ -135,7 +138,7 @@ def e_value(effect: Result, level: float = 0.95) -> pd.Series:
         )
     lower, upper = effect.interval(level)
     ratios = pd.Series({"estimate": effect.mean, "interval": np.clip(1, lower, upper)})
-    if effect.contrast == "odds_ratio" and effect.arms["mean"].max() > COMMON_RISK:
+    if effect.contrast == "odds_ratio" and _highest_risk(effect) > COMMON_RISK:
         ratios = np.sqrt(ratios)
     ratios = np.maximum(ratios, 1 / ratios)
     return (ratios + np.sqrt(ratios * (ratios - 1))).rename("E-value")
@@ -147,6 +150,12 @@ def refuse_adjusted(effect: Result) -> None:
         raise ValueError(
             'This effect is already bias-adjusted. Start from its diagnostics["unadjusted"].'
         )
+
+
+def _highest_risk(effect: Result) -> float:
+    for origin in ("unadjusted", "unpooled"):
+        effect = effect.diagnostics.get(origin, effect)
+    return effect.arms["mean"].max()
 
 
 def _draw(bias: Any, size: int, rng: np.random.Generator) -> Array:

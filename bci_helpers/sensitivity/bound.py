@@ -9,7 +9,7 @@ import pandas as pd
 
 from bci_helpers.core.estimand import ESTIMANDS, Estimand
 from bci_helpers.errors import choose
-from bci_helpers.result import Result
+from bci_helpers.result import Result, require_one
 from bci_helpers.sensitivity.bias import refuse_adjusted
 from bci_helpers.sensitivity.moments import Moments, cross_fit, moments
 
@@ -136,9 +136,11 @@ def confounding(effect: Result) -> Confounding:
     >>> hidden.robustness_value(bci.tipping_point(effect, above=0))
     >>> bci.plot.contour(hidden, hidden.benchmark())
     """
+    require_one(effect)
     if effect.source is None:
         raise ValueError(
-            "The bound needs the covariates, which only a result of estimate keeps. "
+            "The bound needs the covariates, which only a result of estimate keeps, and only "
+            "until it is pooled or subtracted. "
             "adjust_for_bias and tipping_point take any posterior effect."
         )
     if effect.estimand not in ESTIMANDS[:3]:
