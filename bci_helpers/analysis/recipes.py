@@ -9,9 +9,10 @@ import pandas as pd
 from bci_helpers.analysis.models import Models, Used
 from bci_helpers.core.blocks import Array, stack_blocks
 from bci_helpers.core.estimand import Estimand
+from bci_helpers.core.study import Study
 from bci_helpers.diagnostics.balance import measure
 from bci_helpers.diagnostics.overlap import check_overlap, screen
-from bci_helpers.errors import BalanceError, CollapseError
+from bci_helpers.errors import BalanceError, CollapseError, OverlapError
 from bci_helpers.estimators import bootstrap
 from bci_helpers.estimators.correction import correct_posterior, correct_predictions
 from bci_helpers.estimators.findings import Finding
@@ -163,10 +164,23 @@ def _chances(models: Models, estimands: list[Estimand]) -> Chances:
         weights=study.weight.values,
         folds=study.folds(FOLDS),
     )
-    for estimand in estimands:
-        check_overlap(study, estimand, chances.raw)
+    if not _overlaps(study, estimands, chances.raw):
+        # Out-of-fold scores are noisy in a small table. So the gap is believed only if it is too
+        # wide for noise, or if the splines see it too.
+        for estimand in estimands:
+            check_overlap(study, estimand, chances.raw, overfits=True)
+        _screen(models, estimands)
     models.used["propensity_model"] = Used("the stack", models.listed, chances.shares)
     return chances
+
+
+def _overlaps(study: Study, estimands: list[Estimand], log_probabilities: Array) -> bool:
+    try:
+        for estimand in estimands:
+            check_overlap(study, estimand, log_probabilities)
+    except OverlapError:
+        return False
+    return True
 
 
 def _outcomes(models: Models, estimands: list[Estimand]) -> Outcomes:

@@ -18,11 +18,14 @@ MAX_BUMPS, ROWS_PER_BUMP = 100, 4  # twice as many bumps were hardly more accura
 
 
 def splines(task: Task, earlier: Mapping[str, Prediction]) -> Prediction:
-    """Fit a line and a penalised curve in each column. The lines may differ between the arms."""
+    """Fit a line and a penalised curve in each column.
+
+    The lines may differ between the arms. So may the curves, if no later learner will see to that.
+    """
     basis = AdditiveBasis.learn(task.columns[task.rows].astype(float), SPLINE_CELLS)
     groups = basis.groups
-    lines = np.flatnonzero(groups[:, 0] <= LINE)
-    held_out, fitted, sizes = cross_fit_ridge(task, basis, groups, lines, earlier["averages"])
+    varying = np.flatnonzero((groups[:, 0] <= LINE) | task.alone)
+    held_out, fitted, sizes = cross_fit_ridge(task, basis, groups, varying, earlier["averages"])
     return Prediction(held_out, fitted, np.bincount(groups[1:, 1], sizes[1:]))
 
 

@@ -25,7 +25,7 @@ QUICK: dict[str, Learner] = {"averages": averages, "splines": splines}
 FOR_CHANCES: dict[str, Learner] = QUICK | {"interactions": surface}  # trees added only time
 LEARNERS: dict[str, Learner] = FOR_CHANCES | {"boosted trees": trees}
 HALF_STEPS = 12  # towards the most likely shares, which leave a useless learner under 0.0001
-UNSEEN_ERROR = 2  # the jackknife sees variance alone, and a well-tuned fit has as much in bias
+UNSEEN_ERROR = 1.5  # the jackknife sees only variance; allow half as much again for squared bias
 BEYOND_OWN_ROWS = 2  # times the highest rate that an arm's own rows could put to the test
 EDGE = 1e-9  # keeps a probability or a rate where its link is finite
 
@@ -86,7 +86,7 @@ def learn_outcome(
     elif scale == "log":
         unit = np.average(rate, weights=weights) or 1.0
         rate = rate / unit
-    task = Task(*code(covariates), arm, rate, weights, folds, scale)
+    task = Task(*code(covariates), arm, rate, weights, folds, scale, quick)
     learnt = _run(task, QUICK if quick else LEARNERS)
     means = np.array([_means(task, each.held_out) for each in learnt.values()])
     if scale == "log":  # an exponential can run wild for rows unlike any in the arm
@@ -123,7 +123,7 @@ def learn_chances(
     coded, classes, no_arm = code(covariates), int(labels.max()) + 1, np.zeros(len(labels), int)
     chances, shares = [], []
     for label in [1] if classes == 2 else range(classes):
-        task = Task(*coded, no_arm, (labels == label) * 1.0, weights, folds, "logit")
+        task = Task(*coded, no_arm, (labels == label) * 1.0, weights, folds, "logit", quick)
         learnt = _run(task, QUICK if quick else FOR_CHANCES)
         by_learner = np.array([_means(task, each.held_out[:, 0]) for each in learnt.values()])
         shares.append(_most_likely_blend(task, by_learner))

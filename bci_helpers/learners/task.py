@@ -14,6 +14,7 @@ FOLDS = 5  # ten cost half as much again, and were no more accurate
 # The corrected estimate's bias is a product of two models' errors, so a sample can train them.
 # The sample grows with the table, so that the bias still falls faster than the standard error.
 TRAINING_ROWS, TRAINING_SHARE = 24_000, 0.05
+QUICK_ROWS = 8_000  # enough for a side model or a sensitivity bound
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +28,7 @@ class Task:
     weights: Array  # zero where the outcome is missing
     folds: Array
     scale: str
+    alone: bool = False  # whether the splines are the last learner, and wanted quickly
 
     @cached_property
     def arms(self) -> int:
@@ -41,7 +43,7 @@ class Task:
     def rows(self) -> Array:
         """The rows to learn from: all with an outcome, or a sample of each large stratum."""
         observed = np.flatnonzero(self.weights)
-        size = max(TRAINING_ROWS, int(TRAINING_SHARE * len(observed)))
+        size = max(QUICK_ROWS if self.alone else TRAINING_ROWS, int(TRAINING_SHARE * len(observed)))
         if len(observed) <= size:
             return observed
         strata = [observed[self.strata[observed] == each] for each in np.unique(self.strata)]

@@ -14,6 +14,7 @@ from scipy.special import expit, ndtri, softmax
 
 import bci_helpers as bci
 from bci_helpers.estimators import tilting
+from bci_helpers.estimators.inputs import read_request
 
 RIGHT, TRANSFORMS = "x1 + x2 + x3 + x4", "z1 + z2 + z3 + z4"
 FLAT = {name: bmb.Prior("Normal", mu=0, sigma=1e4) for name in ("Intercept", "common")}
@@ -77,7 +78,12 @@ def reweighted(outcome, propensity, hold):
     data, e, a = outcome.problem.table, propensity.predict(), propensity.y
     h = a / e - (1 - a) / (1 - e)
     h = h.mean(axis=0) if hold else np.random.default_rng(0).permutation(h)
-    moment = (h * (outcome.y / outcome.exposure - outcome.predict())).mean(axis=1)
+    question = {"estimand": "ate", "contrast": "difference", "population": False}
+    usual_time = read_request(
+        "entropic_tilting", outcome, propensity, **question
+    ).study.expected_exposure
+    residuals = outcome.y - outcome.predict() * outcome.problem.exposure
+    moment = (h * residuals / usual_time).mean(axis=1)
     effects = (outcome.predict(data.assign(a=1)) - outcome.predict(data.assign(a=0))).mean(axis=1)
     _, weights = solve(0, moment, 0)
     mean = weights @ effects

@@ -16,7 +16,7 @@ from bci_helpers.learners.baseline import averages
 from bci_helpers.learners.process import Bumps
 from bci_helpers.learners.task import FOLDS, Prediction, Task, spread_sample
 from bci_helpers.models.additive import AdditiveBasis
-from bci_helpers.models.families import CUMULANTS
+from bci_helpers.models.families.links import CUMULANTS
 
 ROWS = 600
 GROUPS = np.array([(0, 0), (1, 0), (1, 1), (1, 2)])
