@@ -13,7 +13,7 @@ METHODS = {
     "G-computation": "g_computation",
     "Entropic tilting": "entropic_tilting",
     "Balanced bootstrap, splines": "balanced_bootstrap",
-    "BART + one-step (the default)": "one_step",
+    "Stack + one-step (the default)": "one_step",
 }
 
 if __name__ == "__main__":
