@@ -286,3 +286,12 @@ def test_a_generator_is_a_seed_everywhere():
 
     assert everything(1) == everything(1)
     assert not np.isclose(everything(1), everything(2), rtol=1e-9).any()
+
+
+def test_thousands_of_irrelevant_controls_get_no_weight_in_an_att():
+    survey = bci.load("lalonde").query("sample == 'cps' or treat == 1")
+    names = ["age", "educ", "black", "hisp", "marr", "nodegree", "re74", "re75"]
+    balance = run(survey, names, treatment="treat", outcome="re78", estimand="att").balance
+    irrelevant = ~balance.treated & (balance.propensity < 1e-3)
+    assert irrelevant.sum() > 10_000
+    assert balance.weights[irrelevant].sum() < 0.02 * balance.weights[~balance.treated].sum()

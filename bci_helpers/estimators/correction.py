@@ -162,7 +162,7 @@ def correct_predictions(
 ) -> Finding:
     """Score cross-fitted predictions, and add the learners' disagreement about the result."""
     arm, sampling = study.arm.values, study.weight.values
-    weights = estimand.held_weights(arm, chances.log_probabilities)
+    weights = estimand.held_weights(arm, chances.for_weights(estimand))
     share, final = sampling * estimand.share(arm, weights), sampling * followed * weights
     check_collapse(study, estimand, final)
     evidence = Evidence.weigh(study, estimand, final, outcomes.means[np.arange(len(arm)), arm])

@@ -35,7 +35,7 @@ class Means(Protocol):
 
 def independent(draws: Array) -> dict[str, float]:
     """Return the Monte Carlo error of the mean of independent draws."""
-    return {"mcse": summarise(draws)["sd"] / np.sqrt(len(draws))}
+    return {"mcse": float(summarise(draws)["sd"] / np.sqrt(len(draws)))}
 
 
 @dataclass(frozen=True, eq=False)

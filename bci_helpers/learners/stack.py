@@ -12,6 +12,7 @@ from scipy.optimize import nnls
 from threadpoolctl import ThreadpoolController
 
 from bci_helpers.core.blocks import Array
+from bci_helpers.core.estimand import Estimand
 from bci_helpers.learners.baseline import averages
 from bci_helpers.learners.columns import code, rounded
 from bci_helpers.learners.ridge import lower_root
@@ -45,6 +46,18 @@ class Chances(NamedTuple):
     log_probabilities: Array  # rows × classes, kept away from zero for use as weights
     raw: Array  # the same before that, for judging overlap
     shares: dict[str, float]
+
+    def for_weights(self, estimand: Estimand) -> Array:
+        """Return the log probabilities, kept away from zero only where a weight divides by them.
+
+        An ATT multiplies by the chance of treatment. A floor under that would give weight to
+        every control who is nothing like the treated. The ATO's weights are bounded anyway.
+        """
+        if estimand.name == "ato":
+            return self.raw
+        return np.where(
+            np.arange(self.raw.shape[1]) == estimand.focus, self.raw, self.log_probabilities
+        )
 
 
 def learn_outcome(

@@ -162,7 +162,7 @@ def _moments(effect: Result, covariates: list[Any]) -> Moments:
     assert effect.source is not None
     study = effect.source.study
     estimand = Estimand(effect.estimand, effect.contrast, arms=(0, effect.source.arm))
-    return moments(study, estimand, effect.source.group, cross_fit(study, covariates))
+    return moments(study, estimand, effect.source.group, cross_fit(study, estimand, covariates))
 
 
 def _listed(names: str | Sequence[str]) -> Sequence[str]:

@@ -33,7 +33,7 @@ class Moments(NamedTuple):
     nu2: float
 
 
-def cross_fit(study: Study, covariates: Sequence[Any]) -> Predictions:
+def cross_fit(study: Study, estimand: Estimand, covariates: Sequence[Any]) -> Predictions:
     """Predict each fold from the others, by the stack's splines alone."""
     columns, arm = study.covariates[list(covariates)], study.arm.values
     shared: dict[str, Any] = {
@@ -43,7 +43,7 @@ def cross_fit(study: Study, covariates: Sequence[Any]) -> Predictions:
     }
     y, exposure = study.outcome.values, study.exposure.values
     outcomes = learn_outcome(columns, arm, y, scale=study.scale, exposure=exposure, **shared)
-    return Predictions(outcomes.means, learn_chances(columns, arm, **shared).log_probabilities)
+    return Predictions(outcomes.means, learn_chances(columns, arm, **shared).for_weights(estimand))
 
 
 def moments(study: Study, estimand: Estimand, group: int, predictions: Predictions) -> Moments:

@@ -56,7 +56,7 @@ def hidden():
 def test_equals_doubleml_given_the_same_predictions(estimand):
     effect = estimate(simulate(2000), estimand=estimand)
     study = effect.source.study
-    predictions = cross_fit(study, ["x", "z"])
+    predictions = cross_fit(study, Estimand(estimand), ["x", "z"])
     # With a propensity that is too flat, the debiased ν², which DoubleML uses, is the larger.
     log_odds = np.diff(predictions.log_probabilities)
     log_odds = (log_odds + log_odds.mean()) / 2
