@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 import matplotlib.pyplot as plt
+import numpy as np
 from timing import duration, study, timed, write
 
 import bci_helpers as bci
@@ -15,11 +16,19 @@ SIZES = (700, 6), (30_000, 12)
 def jobs(rows: int, covariates: int) -> dict[str, Callable[[], object]]:
     """List the calls, with their default numbers of draws."""
     data, names = study(rows, covariates, seed=rows)
+    data = data.assign(
+        cost=data["b"] * np.exp(data["y"] / 2),
+        grade=data["y"].round().clip(-2, 2),
+        group=data.index % 5,
+        site=data.index % 47,
+        gaps=data["y"].mask(data.index % 11 == 0),
+    )
     terms, fit = " + ".join(names), partial(bci.fit, data=data, seed=1)
     outcome, propensity = fit(f"y ~ a + {terms}"), fit(f"a ~ {terms}")
     binary = fit(f"b ~ a + {terms}")
     estimate = partial(bci.estimate, data, treatment="a", outcome="y", covariates=names, seed=1)
     effect = estimate(method="liao_zigler")
+    groups = estimate(by="group")
     hidden = bci.confounding(effect)
 
     def draw() -> None:
@@ -30,6 +39,9 @@ def jobs(rows: int, covariates: int) -> dict[str, Callable[[], object]]:
         "`fit`, Gaussian": lambda: fit(f"y ~ a + {terms}"),
         "`fit`, Bernoulli": lambda: fit(f"b ~ a + {terms}"),
         "`fit`, Poisson": lambda: fit(f"k ~ a + {terms}", family="poisson"),
+        "`fit`, negative binomial": lambda: fit(f"k ~ a + {terms}", family="negativebinomial"),
+        "`fit`, hurdle gamma": lambda: fit(f"cost ~ a + {terms}", family="hurdle_gamma"),
+        "`fit`, ordinal": lambda: fit(f"grade ~ a + {terms}", family="ordinal"),
         "`fit`, Bernoulli by NUTS": lambda: fit(f"b ~ a + {terms}", engine="nuts"),
         "`fit`, BART, 400 draws": lambda: fit(f"y ~ a + {terms}", engine="bart", draws=400),
         "`g_computation`, Gaussian": lambda: bci.g_computation(outcome, "a"),
@@ -43,6 +55,12 @@ def jobs(rows: int, covariates: int) -> dict[str, Callable[[], object]]:
         "`one_step`": lambda: bci.one_step(outcome, propensity),
         "`balanced_bootstrap`": lambda: bci.balanced_bootstrap(outcome, propensity),
         **{f"`estimate`, {method}": partial(estimate, method=method) for method in METHODS},
+        "`estimate`, by and cluster": partial(estimate, by="group", cluster="site"),
+        "`estimate`, missing outcomes": partial(estimate, outcome="gaps", missing="at_random"),
+        "`estimate`, a missing covariate": partial(
+            estimate, outcome="b", covariates=[*names, "gaps"], missing="at_random"
+        ),
+        "`pool`": lambda: bci.pool(groups),
         "`adjust_for_bias`, `tipping_point`": lambda: bci.tipping_point(
             bci.adjust_for_bias(effect, 0.01), above=-1
         ),
@@ -62,4 +80,4 @@ if __name__ == "__main__":
             table.setdefault(name, [name]).append(duration(seconds))
             print(table[name], flush=True)
     header = ["Call", *(f"{rows:,} rows × {columns}" for rows, columns in SIZES)]
-    write("functions", header, list(table.values()), ["numpy", "stochtree", "nutpie"])
+    write("functions", header, list(table.values()), ["numpy", "lightgbm", "stochtree", "nutpie"])

@@ -134,7 +134,9 @@ def estimate(
     -------
     Effect or dict of Effect
         With ``by`` or with three or more arms, a dictionary by subgroup, by arm, or by
-        (arm, subgroup). Its draws are joint, so two entries can be subtracted.
+        (arm, subgroup). Its draws are joint, so two entries can be subtracted. The ``diagnostics``
+        describe each model and, as ``outcome_shares`` and ``propensity_shares``, give each
+        learner's weight in the stack.
 
     Raises
     ------
