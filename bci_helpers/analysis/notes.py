@@ -19,13 +19,9 @@ FEW_CLUSTERS = 12  # the fewest for which the intervals were tested
 def annotate(effect: Effect, source: Source, rows: Prepared, models: Models, copies: int) -> Effect:
     """Add to an effect the study behind it. ``rows`` is as it was before any imputation."""
     used = models.used
-    seen = {
-        name for role, model in used.items() if role != "dropout_model" for name in model.covariates
-    }
-    adjusted = tuple(
-        dict.fromkeys(name for model in used.values() for name in model.covariates if name in seen)
-    )
-    ignored = [name for name in rows.listed if name not in seen and name != rows.study.group.name]
+    adjusting = [model for role, model in used.items() if role != "dropout_model"]
+    adjusted = tuple(dict.fromkeys(name for model in adjusting for name in model.covariates))
+    ignored = [name for name in rows.listed if name not in (*adjusted, rows.study.group.name)]
     cautions = [effect.notes["Caution"]]
     if ignored:
         cost = (

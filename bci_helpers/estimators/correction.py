@@ -71,8 +71,8 @@ def one_step(
     stabilise : bool
         Apply our three repairs for small samples: normalised weights on the outcome's own scale,
         half a row of prior data in each arm (for a risk, half an event and half a non-event), and
-        Student's t tails. False gives the formula above exactly,
-        which is too sure of itself when events or clusters are few.
+        Student's t tails. False gives the formula above exactly, which is too sure of itself when
+        events or clusters are few.
     population, by, control, treated, cluster, weights
         As for `estimate`. By default the weights are those that the models were fitted with.
     seed : int, optional

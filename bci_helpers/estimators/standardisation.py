@@ -9,6 +9,7 @@ import pandas as pd
 from scipy import sparse
 
 from bci_helpers.core.blocks import Array, stack_blocks
+from bci_helpers.core.bootstrap import Bootstrap
 from bci_helpers.core.estimand import Estimand, take_contrast
 from bci_helpers.core.score import Rows
 from bci_helpers.core.seeds import entropy
@@ -149,43 +150,48 @@ def standardise(study: Study, estimand: Estimand, outcome: Fit, seed: Any) -> Fi
 def average_outcomes(study: Study, estimand: Estimand, outcome: Fit, seed: Any = None) -> Array:
     """Return draws × subgroups × arms of the mean prediction over the estimand's rows."""
     share = study.weight.values * estimand.members(study.arm.values)
-    groups, data = study.shape[0], outcome.problem.data
     if not study.by_cell(share).sum(axis=1).all():
         raise OverlapError(f"A subgroup has no rows for the {estimand.name.upper()} to average.")
-    if not estimand.population:
-        averages = []
-        for group in range(groups):
-            rows = (study.group.values == group) & (share > 0)
-            weights = share[None, rows] / share[rows].sum()
-            frames = counterfactuals(
-                outcome.problem, study, estimand.arms, data if rows.all() else data[rows]
-            )
-            averages.append([outcome.total(frame, weights)[0] for frame in frames])
-        return np.moveaxis(np.array(averages), -1, 0)
-
     frames = counterfactuals(outcome.problem, study, estimand.arms)
+    if not estimand.population:
+        return _over_these_rows(study, share, outcome, frames)
     bootstrap = study.bootstrap(np.random.default_rng(seed))
     if isinstance(outcome, LinearFit) and outcome.link == "identity" and not outcome.rest.size:
-        # The mean of a linear prediction is the prediction at the mean row, which is quicker.
-        cell = bootstrap.unit * groups + study.group.values
-        adder = sparse.csc_array(
-            (share, cell, np.arange(len(study) + 1)), (bootstrap.count * groups, len(study))
-        )
-        columns = [adder @ outcome.problem.design.matrix(frame) for frame in frames]
-        totals = np.column_stack([adder.sum(axis=1), *columns]).reshape(bootstrap.count, groups, -1)
-        sums = bootstrap.sum_units(totals, outcome.n_draws)
-        mean_rows = (sums[..., 1:] / sums[..., :1]).reshape(len(sums), groups, len(frames), -1)
-        return np.einsum("dgak,dk->dga", mean_rows, outcome.beta.T)
+        return _at_the_mean_row(study, share, outcome, frames, bootstrap)
 
     means, every_row = [outcome.mean(frame) for frame in frames], Rows.of(study)
 
     def terms(rows: Array, xi: Array) -> Array:
-        total = every_row.take(rows).totaller(groups)
+        total = every_row.take(rows).totaller(study.shape[0])
         modelled = [total(share[rows], xi * mean(rows)) for mean in means]
         return np.array([total(share[rows], xi), *modelled])
 
-    sums = bootstrap.sum_rows(terms, outcome.n_draws, outcome.n_draws)
-    return (sums[1:] / sums[0]).T
+    size, *modelled = bootstrap.sum_rows(terms, outcome.n_draws, outcome.n_draws)
+    return (np.array(modelled) / size).T
+
+
+def _over_these_rows(study: Study, share: Array, outcome: Fit, frames: list[pd.DataFrame]) -> Array:
+    averages = np.empty((outcome.n_draws, study.shape[0], len(frames)))
+    for group in range(study.shape[0]):
+        rows = (study.group.values == group) & (share > 0)
+        weights = share[None, rows] / share[rows].sum()
+        for arm, frame in enumerate(frames):
+            averages[:, group, arm] = outcome.total(frame if rows.all() else frame[rows], weights)
+    return averages
+
+
+def _at_the_mean_row(
+    study: Study, share: Array, outcome: LinearFit, frames: list[pd.DataFrame], bootstrap: Bootstrap
+) -> Array:
+    """Predict each draw's mean row: for a linear model, a quick way to its mean prediction."""
+    rows, groups = len(study), study.shape[0]
+    cell = bootstrap.unit * groups + study.group.values
+    add_up = sparse.csc_array((share, cell, np.arange(rows + 1)), (bootstrap.count * groups, rows))
+    columns = [add_up @ outcome.problem.design.matrix(frame) for frame in frames]
+    totals = np.column_stack([add_up.sum(axis=1), *columns]).reshape(bootstrap.count, groups, -1)
+    sums = bootstrap.sum_units(totals, outcome.n_draws)
+    mean_rows = (sums[..., 1:] / sums[..., :1]).reshape(len(sums), groups, len(frames), -1)
+    return np.vecdot(mean_rows, outcome.beta.T[:, None, None])
 
 
 def unit_effects(

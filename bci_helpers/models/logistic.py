@@ -8,6 +8,8 @@ from scipy.special import log_softmax
 from bci_helpers.core.blocks import Array
 from bci_helpers.models.newton import JITTER, TOLERANCE
 
+SETTLED = TOLERANCE**1.5  # stricter than elsewhere, since the last step is not taken
+
 
 @dataclass(frozen=True, eq=False)
 class Logistic:
@@ -28,20 +30,13 @@ class Logistic:
             chance = np.exp(current)
             residuals = (labels[:, None] == others) - chance[:, 1:]
             gradient = ((residuals.T * weights) @ matrix).ravel()
-            curvature = [
-                [weights * chance[:, j] * ((j == k) - chance[:, k]) for k in others] for j in others
-            ]
-            information = np.block(
-                [[(matrix.T * each) @ matrix for each in row] for row in curvature]
-            )
-            information += JITTER * np.eye(len(gradient))
+            information = _information(matrix, chance[:, 1:], weights)
             step = np.linalg.solve(information, gradient)
-            if step @ gradient < TOLERANCE**1.5:
+            if step @ gradient < SETTLED:
                 break
             for _ in range(30):
-                trial = coefficients + np.vstack(
-                    [0 * coefficients[0], step.reshape(len(others), -1)]
-                )
+                trial = coefficients.copy()
+                trial[1:] += step.reshape(len(others), -1)  # the reference class keeps its zeros
                 proposed = log_softmax(trial @ matrix.T, axis=0).T
                 if weights @ (proposed - current)[rows, labels] > -TOLERANCE:
                     break
@@ -52,3 +47,15 @@ class Logistic:
     def by_coefficient(self, by_predictor: Array) -> Array:
         """Carry derivatives in the linear predictors to the coefficients, row by row."""
         return (by_predictor[:, :, None] * self.matrix[:, None]).reshape(len(self.matrix), -1)
+
+
+def _information(matrix: Array, chance: Array, weights: Array) -> Array:
+    """Return minus the log likelihood's second derivative, in a block for each pair of classes."""
+
+    def block(j: int, k: int) -> Array:
+        covariance = chance[:, j] * ((j == k) - chance[:, k])
+        return (matrix.T * (weights * covariance)) @ matrix
+
+    classes = range(chance.shape[1])
+    information = np.block([[block(j, k) for k in classes] for j in classes])
+    return information + JITTER * np.eye(len(information))

@@ -57,10 +57,10 @@ def moments(study: Study, estimand: Estimand, group: int, predictions: Predictio
 
     # A change in an arm's mean moves the contrast by this much for each unit.
     link = CONTRAST_SCALES[estimand.contrast]
-    slopes = (
-        1 / {"identity": np.ones(2), "log": arm_means, "logit": arm_means * (1 - arm_means)}[link]
-    )
-    slopes *= sampling.sum() / share.sum()
+    steps = {"identity": np.ones(2), "log": arm_means, "logit": arm_means * (1 - arm_means)}
+    if steps[link].min() <= 0:
+        raise ValueError("The bound on a ratio needs events in both arms. Use e_value.")
+    slopes = sampling.sum() / share.sum() / steps[link]
     dropout = np.average(followed**2, weights=sampling)  # 1 if no outcome is missing
     plug_in, squares = 0.0, np.zeros(len(arm))
     for each, slope in zip(estimand.arms, slopes, strict=True):
