@@ -168,8 +168,9 @@ def correct_predictions(
     check_collapse(study, estimand, final)
     evidence = Evidence.weigh(study, estimand, final, outcomes.means[np.arange(len(arm)), arm])
     if outcomes.shares and study.assigned_by_cluster:
-        # A cluster's residual from the other folds already makes up part of the shortfall.
-        evidence = replace(evidence, inflation=np.sqrt(evidence.inflation))
+        # A cluster's residual from the other folds is larger than its residual from its own arm's
+        # mean, by about what the bootstrap falls short.
+        evidence = replace(evidence, inflation=np.ones_like(evidence.inflation))
 
     def adjustment(means: Array) -> Array:
         return evidence.adjustment(held_sums(study, estimand, means, share, final))
