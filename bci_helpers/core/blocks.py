@@ -1,7 +1,8 @@
 """The one loop by which every estimator avoids holding a whole rows × draws matrix."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from functools import cache, reduce
 from typing import Any
 
@@ -28,21 +29,34 @@ def stack_blocks(block: Block, length: int, width: int) -> Array:
 
 
 def _run(work: Callable[[list[slice]], Array], length: int, width: int) -> list[Any]:
-    """Share the blocks among as many threads as BLAS may use, giving each a serial BLAS."""
+    """Give each thread an equal share of the blocks."""
     step = max(1, BLOCK_CELLS // width)
     slices = [slice(start, min(start + step, length)) for start in range(0, length, step)]
-    allowed = min((library.num_threads for library in _blas().lib_controllers), default=1)
-    threads = max(1, min(allowed, len(slices) // BLOCKS_PER_THREAD))
+    threads = max(1, min(_allowed_threads(), len(slices) // BLOCKS_PER_THREAD))
     cuts = np.linspace(0, len(slices), threads + 1).astype(int)
 
     def share(thread: int) -> Array:
         with np.errstate(over="ignore"):  # exp(η) = inf is the right limit wherever it arises
             return work(slices[cuts[thread] : cuts[thread + 1]])
 
-    if threads == 1:
-        return [share(0)]
-    with _blas().limit(limits=1), ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(share, range(threads)))
+    return in_parallel(share, range(threads))
+
+
+def in_parallel[T, R](work: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """Do the items on as many threads as BLAS may use, giving each a serial BLAS."""
+    if len(items) == 1 or _allowed_threads() == 1:
+        return [work(item) for item in items]
+    with ThreadPoolExecutor(_allowed_threads()) as pool, serial_blas():
+        return list(pool.map(work, items))
+
+
+def serial_blas() -> AbstractContextManager[Any]:
+    """Hold BLAS to one thread for a while."""
+    return _blas().limit(limits=1)
+
+
+def _allowed_threads() -> int:
+    return min((library.num_threads for library in _blas().lib_controllers), default=1)
 
 
 @cache

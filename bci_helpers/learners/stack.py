@@ -3,15 +3,13 @@
 To add a learner, write a function of the type `task.Learner` and list it in `LEARNERS`.
 """
 
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy.optimize import nnls
-from threadpoolctl import ThreadpoolController
 
-from bci_helpers.core.blocks import Array
+from bci_helpers.core.blocks import Array, in_parallel, serial_blas
 from bci_helpers.core.estimand import Estimand
 from bci_helpers.learners.baseline import averages
 from bci_helpers.learners.columns import code, rounded
@@ -134,27 +132,31 @@ def learn_chances(
     Three or more classes are each learnt against the rest. The arguments are as in `learn_outcome`.
     """
     coded, classes, no_arm = code(covariates), int(labels.max()) + 1, np.zeros(len(labels), int)
-    chances, shares = [], []
-    for label in [1] if classes == 2 else range(classes):
+    learners = QUICK if quick else FOR_CHANCES
+
+    def against_the_rest(label: int) -> tuple[Array, Array]:
         task = Task(*coded, no_arm, (labels == label) * 1.0, weights, folds, "logit", quick)
-        learnt = _run(task, QUICK if quick else FOR_CHANCES)
+        learnt = _run(task, learners)
         by_learner = np.array([_means(task, each.held_out[:, 0]) for each in learnt.values()])
-        shares.append(_most_likely_blend(task, by_learner))
-        chances.append(shares[-1] @ by_learner)
+        blend = _most_likely_blend(task, by_learner)
+        return blend @ by_learner, blend
+
+    each_class = in_parallel(against_the_rest, [1] if classes == 2 else range(classes))
+    chances, shares = zip(*each_class, strict=True)
     raw = np.column_stack(chances)
     raw = np.hstack([1 - raw, raw]) if classes == 2 else raw / raw.sum(axis=1, keepdims=True)
     # In a class of m rows, no weight may pass ∛m times the average. That tames a small table's
     # weights and lets go as it grows. What imbalance remains shows as disagreement among rivals.
     tamed = np.maximum(raw, raw.mean(axis=0) / np.cbrt(np.bincount(labels).clip(1)))
     tamed /= tamed.sum(axis=1, keepdims=True)
-    named = dict(zip(learnt, np.mean(shares, axis=0).tolist(), strict=True))
+    named = dict(zip(learners, np.mean(shares, axis=0).tolist(), strict=False))
     return Chances(np.log(tamed), np.log(raw), named)
 
 
 def _run(task: Task, learners: dict[str, Learner]) -> dict[str, Prediction]:
     """Run the learners in order. With no column to learn from, the first is enough."""
     learnt: dict[str, Prediction] = {}
-    with _threads().limit(limits=1):  # so that the number of cores cannot change a result
+    with serial_blas():  # so that the number of cores cannot change a result
         for name, learner in learners.items():
             learnt[name] = learner(task, learnt)
             if not task.columns.size:
@@ -193,8 +195,3 @@ def _least_squares_blend(errors: Array, weights: Array) -> Array:
     system = np.vstack([root.T, np.ones(len(errors))])
     shares = nnls(system, np.eye(len(system))[-1])[0]
     return shares / shares.sum()
-
-
-@cache
-def _threads() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")
