@@ -21,7 +21,7 @@ from bci_helpers.models.problem import Problem
 from bci_helpers.models.redundancy import independent_columns, invert
 
 JACKKNIFE_GROUPS = 1000  # with more clusters than this, or than draws, they are left out in groups
-NARROW = 20  # columns
+NARROW, SHORT = 20, 2000  # columns and rows
 LINK_RIDGE = 1.5**-2  # a weak prior that keeps a risk's or a rate's slopes finite
 
 
@@ -45,8 +45,8 @@ class Regression:
         # The columns are standardised, so one ridge suits them all; the intercept is left free.
         self.precision = ridge * np.diag(np.ptp(matrix, axis=0) > 1e-9)
         self.start, self.hessian = np.zeros(matrix.shape[1]), None
-        # Least squares needs one exact step, which is quicker than several rough ones if narrow.
-        self.is_quick = link == "identity" and matrix.shape[1] <= NARROW
+        # Least squares needs one exact step, which is quicker than several rough ones if small.
+        self.is_quick = link == "identity" and matrix.shape[1] <= NARROW and len(matrix) <= SHORT
 
     def solve(self, weights: Array, target: Array) -> Array:
         """Find the coefficients at which Σ weight × mean × row equals ``target``, in each draw."""

@@ -32,7 +32,8 @@ def independent_columns(matrix: Array, intercept: bool = True) -> tuple[Array, A
 
 def invert(triangle: Array) -> Array:
     """Return R⁻¹, which turns coefficients on Z into coefficients on X."""
-    return solve_triangular(triangle, np.eye(len(triangle)))
+    # Not SciPy's solver, whose own pool of threads then competes with NumPy's for the cores.
+    return np.linalg.inv(triangle)
 
 
 def orthogonalise(matrix: Array) -> Array:
