@@ -21,7 +21,6 @@ from bci_helpers.learners.stack import FOLDS, Chances, Outcomes
 
 MIN_ROWS = 10  # or clusters, on each side of the comparison: two for each fold
 MIN_SURPRISE = 0.05  # of the usual surprise in a row's treatment, which its reading divides by
-TIED = 0.3  # of the rows repeating an earlier outcome, as with a risk, a count or many zeros
 BEYOND = 0.25  # of a covariate's range: a row so far outside it is unlike any that was fitted
 
 
@@ -42,11 +41,6 @@ class Heterogeneity:
         study, stack = run.models.study, run.outcomes
         if run.survival is not None:  # a stand-in need not lie between 0 and 1
             study = replace(run.survival.risk().study, scale="identity")
-        # Rows with the same outcome are sorted by a covariate. Dealt in that order, all folds would
-        # share any chance relation between the two, and would seem to confirm it in one another.
-        keys = pd.DataFrame(np.column_stack([study.outcome.values, *study.amounts]))
-        if keys.duplicated().mean() > TIED:
-            study, stack = replace(study, shuffled=True), None
         return cls(study, run.models.listed, arm, run.followed, run.chances, stack, run.dose_terms)
 
     @cached_property

@@ -216,7 +216,7 @@ def _outcomes(models: Models, estimands: list[Estimand]) -> Outcomes:
         frames = counterfactuals(fit.problem, study, tuple(range(study.shape[1])))
         means = [_posterior_mean(fit, frame) for frame in frames]
         return Outcomes.plain(np.column_stack(means))
-    outcomes = learn_study(study, models.covariates)
+    outcomes = learn_study(study, models.covariates, refit=True)
     models.record_outcome(outcomes, study.scale)
     return outcomes
 

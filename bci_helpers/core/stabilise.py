@@ -121,17 +121,21 @@ class Evidence:
 
 
 def stabilised_means(
-    sums: Sums, evidence: Evidence, rng: np.random.Generator, doubts: Sequence[Array] = ()
+    sums: Sums,
+    evidence: Evidence,
+    rng: np.random.Generator,
+    doubts: Sequence[Array] = (),
+    shift: Array | float = 0.0,
 ) -> Array:
     """Return draws × subgroups × arms of the arms' means.
 
     Each of ``doubts`` is a shift, on the outcome's scale, that the models might need. A standard
-    normal multiple of it is added to every draw.
+    normal multiple of it is added to every draw. So is the whole of ``shift``.
     """
     link, inverse = LINKS[evidence.scale]
     observed = evidence.with_prior_row(sums.observed / sums.time, rng)
     with np.errstate(divide="ignore"):
-        means = link(observed) + evidence.adjustment(sums)
+        means = link(observed) + evidence.adjustment(sums) + shift
     if evidence.scale == "logit":
         means = means.clip(logit(TINY), -logit(TINY))
     centre = np.median(means, axis=0)

@@ -54,7 +54,6 @@ class Study:
     dose: Column | None = None  # a numeric treatment; all rows are then in one arm
     follow_up: Column | None = None  # until the event, censoring or the horizon
     horizon: float = np.inf  # the outcome says whether the event was seen by then
-    shuffled: bool = False  # whether the folds are dealt in a fixed random order
 
     def __len__(self) -> int:
         return len(self.arm.values)
@@ -153,7 +152,16 @@ class Study:
         return Bootstrap.over(self.cluster.values, rng)
 
     def folds(self, count: int) -> Array:
-        """Deal each arm's clusters (or rows) into folds, in turn. No seed changes them.
+        """Deal each arm's clusters (or rows) into folds, in turn. No seed changes them."""
+        return self._turn % count
+
+    @cached_property
+    def _turn(self) -> Array:
+        """Each row's place in its arm's queue, which is in order of outcome.
+
+        So the folds get like shares of the events, or of the large values. Ties stand in a fixed
+        random order. Sorted by a covariate, they would give every fold the same chance relation
+        between it and the outcome, and each fold would seem to confirm it in the others.
 
         If the clusters are themselves adjusted for, as stores or schools often are, the rows are
         dealt instead. Other clusters could say nothing about a cluster's own level.
@@ -161,11 +169,10 @@ class Study:
         cluster = self.cluster.values
         if max(self.confined.values(), default=0) > CONFINED and not self.assigned_by_cluster:
             cluster = np.arange(len(self))
-        if self.shuffled:
-            cluster = np.random.default_rng(0).permutation(cluster.max() + 1)[cluster]
-        usual_arm = np.round(np.bincount(cluster, self.arm.values) / np.bincount(cluster))
-        turn = pd.Series(usual_arm).groupby(usual_arm).cumcount().to_numpy()
-        return turn[cluster] % count
+        units = pd.DataFrame({"arm": self.arm.values, "outcome": self.outcome.values})
+        units = units.groupby(cluster).agg({"arm": "mean", "outcome": "min"})
+        queue = units.sample(frac=1, random_state=0).sort_values("outcome", kind="stable")
+        return queue.groupby(queue["arm"].round()).cumcount().sort_index().to_numpy()[cluster]
 
     def arm_name(self, arm: int) -> str:
         """Name an arm in a sentence: "the … rows"."""

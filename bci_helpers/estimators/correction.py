@@ -191,11 +191,22 @@ def corrected_means(
     draws: int,
     seed: Any,
 ) -> Array:
-    """Return draws × subgroups × arms of the corrected means."""
+    """Return draws × subgroups × arms of the corrected means.
+
+    The draws are centred where the refitted learners put the estimate. Out of fold, one extreme
+    row cannot be predicted, and its weighted residual can swamp the rest. The spread still comes
+    from out-of-fold residuals, since the refit's own are too small, and the gap between the two
+    estimates counts as one more disagreement.
+    """
     evidence, doubts = take_stock(study, estimand, outcomes, share, final)
     rng = np.random.default_rng(seed)
     sums = held_sums(study, estimand, outcomes.means, share, final, study.bootstrap(rng), draws)
-    return stabilised_means(sums, evidence, rng, doubts)
+    held_out, refitted = (
+        evidence.adjustment(held_sums(study, estimand, each, share, final))
+        for each in (outcomes.means, outcomes.refitted)
+    )
+    shift = refitted - held_out
+    return stabilised_means(sums, evidence, rng, [*doubts, shift], shift)
 
 
 def take_stock(

@@ -24,30 +24,29 @@ OUTCOME_SHRINKAGE = 0.01
 
 def averages(task: Task, earlier: Mapping[str, Prediction]) -> Prediction:
     """Predict each arm's mean in the other folds, plus the effects of the row's postcodes."""
-    held_out, fitted = np.empty((len(task.y), task.arms)), np.empty((FOLDS, len(task.rows)))
+    predicted = np.empty((*task.sources.shape, task.arms))
+    fitted, by_model = np.empty((task.models, len(task.rows))), np.empty((task.models, task.arms))
     link, _ = LINKS[task.scale]
     others = _arms_and_curves(task) if task.levels else None
-    by_fold = np.empty((FOLDS, task.arms))
-    for fold in range(FOLDS):
-        held = task.folds == fold
-        weights = task.weights * ~held
+    for model in range(task.models):
+        weights = task.weights * (task.folds != model)
         overall = (weights @ task.y + SLIVER * task.mean(np.zeros(1))) / (weights.sum() + SLIVER)
         totals = np.bincount(task.arm, weights * task.y) + SLIVER * overall
         means = link(totals / (np.bincount(task.arm, weights) + SLIVER))
-        effects = np.zeros(len(held))
+        effects = np.zeros(len(weights))
         if others is not None:
             shifts, effects = _postcode_effects(task, weights, means[task.arm], others)
             means = means + shifts
-        by_fold[fold], held_out[held] = means, means + effects[held, None]
-        fitted[fold] = (means[task.arm] + effects)[task.rows]
+        rows, source = np.nonzero(task.sources == model)
+        by_model[model], predicted[rows, source] = means, means + effects[rows, None]
+        fitted[model] = (means[task.arm] + effects)[task.rows]
     if task.scale == "logit":  # sampling on the outcome moves the odds, as in a case-control study
         sampled = np.bincount(task.strata[task.rows], minlength=2 * task.arms) + SLIVER
         present = np.bincount(task.strata[task.weights > 0], minlength=2 * task.arms) + SLIVER
         non_events, events = np.log(sampled / present).reshape(-1, 2).T
         fitted += (events - non_events)[task.arm[task.rows]]
-    return Prediction(
-        held_out, fitted, np.zeros(task.columns.shape[1]), (partial(_repeat, by_fold),)
-    )
+    parts = (partial(_repeat, by_model[:FOLDS]),)
+    return Prediction(predicted, fitted, np.zeros(task.columns.shape[1]), parts)
 
 
 def _repeat(means: Array, columns: Array) -> Array:

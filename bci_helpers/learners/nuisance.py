@@ -12,7 +12,9 @@ from bci_helpers.learners.stack import FOLDS, Outcomes, learn_chances, learn_out
 MIN_WEIGHT = 1e-9  # the learners take no weight of exactly zero
 
 
-def learn_study(study: Study, covariates: pd.DataFrame, quick: bool = False) -> Outcomes:
+def learn_study(
+    study: Study, covariates: pd.DataFrame, quick: bool = False, refit: bool = False
+) -> Outcomes:
     """Predict a study's outcome under each arm."""
     return learn_outcome(
         covariates,
@@ -23,6 +25,7 @@ def learn_study(study: Study, covariates: pd.DataFrame, quick: bool = False) -> 
         weights=study.weight.values,
         folds=study.folds(FOLDS),
         quick=quick,
+        refit=refit,
     )
 
 

@@ -74,7 +74,10 @@ def search(
         bars = bar * np.array([max(clustering[each.column] for each in term) for term in shortlist])
         picks = _pick(candidates, residual, noise, bars)
         # A product brings its parts with it, so that it does not matter where they were centred.
-        parts = (part for pick in picks for part in _parts(shortlist[pick]))
+        parts = [part for pick in picks for part in _parts(shortlist[pick])]
+        # Of its many cuts, one will often beat a plain column by luck. So both go on to the
+        # regression, which judges between them.
+        parts += [_straightened(part) for part in parts if _is_pair(part)]
         new = [part for part in dict.fromkeys(parts) if part not in found and is_new(part)]
         if not new:
             break
@@ -149,6 +152,14 @@ def _pick(candidates: Array, residual: Array, noise: Array, bars: Array) -> list
 
 def _parts(term: Term) -> list[Term]:
     return [part for size in range(len(term)) for part in combinations(term, size + 1)]
+
+
+def _is_pair(term: Term) -> bool:
+    return len(term) == 2 and term[0].column != term[1].column
+
+
+def _straightened(term: Term) -> Term:
+    return tuple(Factor(factor.column) for factor in term)
 
 
 def _orthonormal(vectors: Array) -> Array:

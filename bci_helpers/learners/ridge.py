@@ -18,6 +18,9 @@ FIRST_PENALTY = 25.0  # before any update, a standardised column moves the outco
 UPDATES = 6  # of the penalties; twice as many were no more accurate
 MAX_DIFFERENCES = 300  # coefficients for all arms together, since the work grows as their cube
 MAX_STEPS, MAX_MOVE = 30, 3.0  # Newton steps, and how far one may move a log odds or a log mean
+# Shrinkage leaves confounding behind, while noise in the predictions largely cancels in an average.
+# So the refit keeps only this share of the penalties that predict best: it doubles each prior SD.
+REFIT_SHRINKAGE = 0.25
 TOLERANCE = 1e-2  # on the gain in log likelihood that another step would bring
 
 
@@ -32,25 +35,26 @@ def cross_fit_ridge(
     """
     matrix = np.ascontiguousarray(basis(task.columns[task.rows]))
     regression = Regression(task, matrix, varying[: 1 + MAX_DIFFERENCES // max(task.arms - 1, 1)])
-    coefficients, fitted = regression.cross_fit(groups, start.fitted)
+    coefficients, fitted = regression.cross_fit(groups, start)
     by_arm = regression.by_arm(coefficients)
 
     def predict(rows: slice) -> Array:
         values = matrix[rows] if len(matrix) == len(task.y) else basis(task.columns[rows])
-        return _every_fold(by_arm, values)[np.arange(len(values)), task.folds[rows]]
+        return _every_model(by_arm, values)[np.arange(len(values))[:, None], task.sources[rows]]
 
-    held_out = start.held_out + stack_blocks(predict, len(task.y), 64)
+    predicted = start.predicted + stack_blocks(predict, len(task.y), 64)
     squares = np.einsum("ij,ij->j", matrix, matrix) / len(matrix)
-    sizes = squares * (by_arm.mean(axis=0) ** 2).mean(axis=0)
-    return Prediction(held_out, fitted, sizes, (*start.parts, partial(_predict, basis, by_arm)))
+    sizes = squares * (by_arm[:FOLDS].mean(axis=0) ** 2).mean(axis=0)
+    part = partial(_predict, basis, by_arm[:FOLDS])
+    return Prediction(predicted, fitted, sizes, (*start.parts, part))
 
 
 def _predict(basis: Callable[[Array], Array], by_arm: Array, columns: Array) -> Array:
-    return _every_fold(by_arm, basis(columns))
+    return _every_model(by_arm, basis(columns))
 
 
-def _every_fold(by_arm: Array, matrix: Array) -> Array:
-    return (matrix @ by_arm.reshape(-1, matrix.shape[1]).T).reshape(len(matrix), FOLDS, -1)
+def _every_model(by_arm: Array, matrix: Array) -> Array:
+    return (matrix @ by_arm.reshape(-1, matrix.shape[1]).T).reshape(-1, *by_arm.shape[:2])
 
 
 class Regression:
@@ -59,24 +63,27 @@ class Regression:
     def __init__(self, task: Task, matrix: Array, varying: Array) -> None:
         self.task, self.matrix, self.width = task, matrix, matrix.shape[1]
         self.y, self.weights = task.y[task.rows], task.weights[task.rows]
-        self.arm, self.held = task.arm[task.rows], task.folds[task.rows] == np.c_[:FOLDS]
+        self.arm, self.held = task.arm[task.rows], task.folds[task.rows] == np.c_[: task.models]
         # For each coefficient, the basis column that it multiplies, and its factor in each arm.
         self.source = np.concatenate([np.arange(self.width), np.tile(varying, task.arms - 1)])
         contrasts = np.repeat(helmert(task.arms).T, len(varying), axis=1)
         self.factors = np.hstack([np.ones((task.arms, self.width)), contrasts])
 
-    def cross_fit(self, groups: Array, offset: Array) -> tuple[Array, Array]:
-        """Return each fold's coefficients, and its linear predictor for every training row."""
+    def cross_fit(self, groups: Array, start: Prediction) -> tuple[Array, Array]:
+        """Return each model's coefficients, and its linear predictor for every training row."""
         groups = groups[self.source]
         kinds = groups[self.width :, 0]
         kinds[kinds > 0] += groups[:, 0].max()  # differences shrink apart from shared terms
-        penalty, whole, parts = self.tune(groups, offset.mean(axis=0))
+        penalty, whole, parts = self.tune(groups, start.central)
+        penalties = np.tile(penalty, (self.task.models, 1))
+        penalties[FOLDS:] *= REFIT_SHRINKAGE
         # A fold's Hessian is the whole table's less that fold's part, so five cost as much as one.
-        roots = [lower_root(self.crossed(each), penalty) for each in parts.sum(axis=0) - parts]
-        coefficients, eta = np.repeat(whole, FOLDS, axis=0), offset + self.predict(whole)
+        hessians = map(self.crossed, parts.sum(axis=0) - parts)
+        roots = [lower_root(*each) for each in zip(hessians, penalties, strict=True)]
+        coefficients, eta = np.repeat(whole, len(roots), axis=0), start.fitted + self.predict(whole)
         weights = self.weights * ~self.held
         for _ in range(1 if self.task.scale == "identity" else MAX_STEPS):
-            coefficients, eta, gain = self.step(coefficients, eta, weights, penalty, roots)
+            coefficients, eta, gain = self.step(coefficients, eta, weights, penalties, roots)
             if gain < TOLERANCE:
                 break
         return coefficients, eta
@@ -114,7 +121,8 @@ class Regression:
         step = np.array([lapack.dpotrs(roots[k], g, lower=True)[0] for k, g in enumerate(gradient)])
         change, gain = self.predict(step), np.vecdot(step, gradient)
         # The Hessians may be out of date, so take the step's length from the true curvature.
-        bend = np.vecdot(weights * self.task.curvature(mean), change**2) + step**2 @ penalty
+        bend = np.vecdot(weights * self.task.curvature(mean), change**2)
+        bend += np.vecdot(penalty, step**2)
         length = gain / (bend + 1e-300)
         if self.task.scale != "identity":
             length = np.minimum(length, MAX_MOVE / np.abs(change * (weights > 0)).max(1).clip(1e-9))
@@ -133,8 +141,8 @@ class Regression:
         return every_arm[:, self.arm, np.arange(len(self.y))]
 
     def grams(self, weights: Array) -> Array:
-        """Return folds × arms of XᵀWX, each from the rows of one fold and one arm."""
-        parts = np.empty((FOLDS, self.task.arms, self.width, self.width))
+        """Return models × arms of XᵀWX, each from the arm's rows that the model leaves out."""
+        parts = np.zeros((self.task.models, self.task.arms, self.width, self.width))
         for fold, arm in np.ndindex(FOLDS, self.task.arms):
             rows = self.held[fold] & (self.arm == arm)
             scaled = self.matrix[rows]

@@ -88,7 +88,7 @@ def _find_terms(
     task: Task, additive: Prediction, columns: Array, leading: Array, curves: Array
 ) -> tuple[list[products.Term], Array]:
     """Search the splines' residuals. Return the terms, and each column's relevance with them."""
-    mean = task.mean(additive.fitted.mean(axis=0))
+    mean = task.mean(additive.central)
     curvature = task.curvature(mean) + 1e-6
     residual, weights = (task.y[task.rows] - mean) / curvature, task.weights[task.rows] * curvature
     # The arms join the search, to find what holds in one arm alone. They are then struck from

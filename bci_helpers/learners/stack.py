@@ -51,6 +51,7 @@ class Outcomes(NamedTuple):
     """Out-of-fold means of the outcome, per unit of exposure, for every row under every arm."""
 
     means: Array  # rows × arms
+    refitted: Array  # the same from the learners fitted to all folds, where that was asked for
     rivals: Array  # rivals × rows × arms: the learners whose disagreement enters the interval
     rival_weights: Array  # what each rival's squared disagreement adds to the variance
     shares: dict[str, float]  # each learner's weight in the stack
@@ -59,7 +60,7 @@ class Outcomes(NamedTuple):
     @classmethod
     def plain(cls, means: Array) -> "Outcomes":
         """Wrap predictions that come from no stack, and so have no rivals."""
-        return cls(means, np.empty(0), np.empty(0), {})
+        return cls(means, means, np.empty(0), np.empty(0), {})
 
     def predict(self, columns: Array) -> Array:
         """Return rows × arms for other rows, averaged over the folds' models."""
@@ -69,7 +70,9 @@ class Outcomes(NamedTuple):
     def map(self, change: Callable[[Array], Array]) -> "Outcomes":
         """Transform the stack's predictions and its rivals' alike."""
         rivals = np.array([change(rival) for rival in self.rivals])
-        return self._replace(means=change(self.means), rivals=rivals, predictor=None)
+        means = change(self.means)
+        refitted = means if self.refitted is self.means else change(self.refitted)
+        return self._replace(means=means, refitted=refitted, rivals=rivals, predictor=None)
 
     def doubts(self, result: Callable[[Array], Array]) -> list[Array]:
         """Return how far each rival would move a ``result``, scaled by the rival's weight."""
@@ -111,6 +114,7 @@ def learn_outcome(
     folds: Array,
     quick: bool = False,
     poisson: bool = False,
+    refit: bool = False,
 ) -> Outcomes:
     """Predict each row's mean outcome under each arm, from the rows of the other folds.
 
@@ -130,6 +134,8 @@ def learn_outcome(
         Use the splines alone, and return no rivals.
     poisson : bool
         Take a count's variance to equal its mean, and do not estimate it.
+    refit : bool
+        Also fit each learner to all of the folds, and blend those with the same shares.
     """
     observed = ~np.isnan(y)
     rate = np.where(observed, y / exposure, 0)
@@ -144,14 +150,13 @@ def learn_outcome(
         rate = rate / unit
     dispersion = 1 / y[observed].mean() if poisson else None
     columns, levels, recipes = code(covariates)
-    task = Task(columns, levels, arm, rate, weights, folds, scale, quick, dispersion)
+    task = Task(columns, levels, arm, rate, weights, folds, scale, quick, dispersion, refit)
     learnt = _run(task, QUICK if quick else LEARNERS)
-    means = np.array([_means(task, each.held_out) for each in learnt.values()])
+    every = np.array([_means(task, each.predicted) for each in learnt.values()])
+    means = every[:, :, 0]
     if scale == "log":  # an exponential can run wild for rows unlike any in the arm
-        highest = np.where(arm[:, None] == np.arange(task.arms), means, 0).max(
-            axis=1, keepdims=True
-        )
-        means = np.minimum(means, BEYOND_OWN_ROWS * highest)
+        highest = np.where(arm[:, None] == np.arange(task.arms), means, 0).max(axis=1)
+        np.minimum(every, BEYOND_OWN_ROWS * highest[:, None, None], out=every)
     errors = task.y - means[:, np.arange(len(y)), arm]
     shares = support = _least_squares_blend(errors, weights)
     # The averages improve the blend's predictions a little, but bring back some confounding. They
@@ -163,14 +168,16 @@ def learn_outcome(
     # The truth may lie towards any rival: by that rival's support, or by as much as the blend is
     # unsure of its own predictions, which the jackknife measures from the folds' models.
     rivals = means[:0] if quick or len(means) == 1 else means
-    by_fold = [_means(task, each.fitted) for each in learnt.values()]
+    by_fold = [_means(task, each.fitted[:FOLDS]) for each in learnt.values()]
     unsure = UNSEEN_ERROR * (FOLDS - 1) * np.tensordot(shares, by_fold, 1).var(axis=0).mean()
     distances = np.array([np.mean((rival - blend) ** 2) for rival in rivals])
     rival_weights = support[: len(rivals)] + unsure / (distances + unsure + EDGE)
     named = dict(zip(learnt, shares.tolist(), strict=True))
     parts = [each.parts for each in learnt.values()]
     predictor = Predictor(recipes, parts, scale, (means.min(), means.max()), origin, unit)
-    return Outcomes(origin + unit * blend, origin + unit * rivals, rival_weights, named, predictor)
+    blend = origin + unit * blend
+    refitted = origin + unit * np.tensordot(shares, every[:, :, 1], 1) if refit else blend
+    return Outcomes(blend, refitted, origin + unit * rivals, rival_weights, named, predictor)
 
 
 def learn_chances(

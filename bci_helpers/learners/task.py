@@ -30,6 +30,17 @@ class Task:
     scale: str
     alone: bool = False  # whether the splines are the last learner, and wanted quickly
     dispersion: float | None = None  # where it is known, as it is for events that end the exposure
+    refit: bool = False  # whether to fit one more model, which leaves no fold out
+
+    @property
+    def models(self) -> int:
+        """Model k leaves out fold k, so the refit, which comes last, leaves out nothing."""
+        return FOLDS + self.refit
+
+    @cached_property
+    def sources(self) -> Array:
+        """Which models predict each row: the one that left out its fold, and any refit."""
+        return np.column_stack([self.folds, *[np.full_like(self.folds, FOLDS)] * self.refit])
 
     @cached_property
     def arms(self) -> int:
@@ -84,11 +95,21 @@ class Task:
 class Prediction(NamedTuple):
     """A learner's predictions, on the scale of the link."""
 
-    held_out: Array  # all rows × arms, each from the model that did not see the row's fold
-    fitted: Array  # folds × `Task.rows`: every fold's model, under the row's own arm
+    predicted: Array  # all rows × `Task.sources` × arms
+    fitted: Array  # `Task.models` × `Task.rows`: every model, under the row's own arm
     relevance: Array  # for each column, roughly the variance of the prediction that is due to it
     # Their sum predicts other rows, as rows × folds × arms, at a large category's typical level.
     parts: tuple[Callable[[Array], Array], ...] = ()
+
+    @property
+    def held_out(self) -> Array:
+        """All rows × arms, each from the model that did not see the row's fold."""
+        return self.predicted[:, 0]
+
+    @property
+    def central(self) -> Array:
+        """The training rows' predictions under their own arms, averaged over the folds."""
+        return self.fitted[:FOLDS].mean(axis=0)
 
     def leading(self, count: int) -> Array:
         """Return the positions of the ``count`` most relevant columns."""

@@ -39,19 +39,21 @@ def trees(task: Task, earlier: Mapping[str, Prediction]) -> Prediction:
     settings = SETTINGS | {"objective": OBJECTIVES[task.scale]}
     features = np.hstack([columns[task.rows], arms[task.arm[task.rows]]])
     binned = lightgbm.Dataset(features, y, weight=task.weights[task.rows], params=settings)
-    held_out = start.held_out.copy()
-    for fold in range(FOLDS):
-        kept, held = task.folds[task.rows] != fold, task.folds == fold
-        if kept.sum() < 2 * MIN_LEAF or np.ptp(y[kept]) == 0 or not held.any():
+    predicted = start.predicted.copy()
+    for model in range(task.models):
+        kept = task.folds[task.rows] != model
+        rows, source = np.nonzero(task.sources == model)
+        if kept.sum() < 2 * MIN_LEAF or np.ptp(y[kept]) == 0 or not rows.size:
             continue  # nothing to split, or nothing to predict
         training = binned.subset(np.flatnonzero(kept).tolist()).construct()
-        booster = lightgbm.Booster(settings, training.set_init_score(start.fitted[fold, kept]))
+        booster = lightgbm.Booster(settings, training.set_init_score(start.fitted[model, kept]))
         for _ in range(TREES):
             booster.update()
-        held_out[held] += _under_each_arm(booster, arms, columns[held])
-        boosters[fold] = booster.free_dataset()
+        predicted[rows, source] += _under_each_arm(booster, arms, columns[rows])
+        if model < FOLDS:
+            boosters[model] = booster.free_dataset()
     part = partial(_predict, boosters, arms, leading)
-    return start._replace(held_out=held_out, parts=(*start.parts, part))
+    return start._replace(predicted=predicted, parts=(*start.parts, part))
 
 
 def _predict(boosters: dict[int, Any], arms: Array, leading: Array, columns: Array) -> Array:
