@@ -162,7 +162,7 @@ def _formula_columns(
 
 
 def _read_levels(values: pd.Series, gaps: bool) -> tuple[Array, tuple[Any, ...]]:
-    """Return an ordinal outcome's numbers or, from 1, its declared levels' ranks and labels."""
+    """Return an ordinal outcome's numbers or, from 1, its declared levels' kinds and labels."""
     if tables.is_ordered(values):
         tables.clean(values, gaps)
         codes = values.cat.codes.to_numpy()
@@ -217,20 +217,20 @@ def _varies(values: pd.Series) -> bool:
 
 def _own_order(study: Study) -> Array:
     """Sort by arm, outcome and then the rest, so that the table's order cannot change a draw."""
-    numbers = study.covariates.select_dtypes("number")
-    labels = study.covariates.select_dtypes("category")
+    columns = [values for _, values in study.covariates.items()]
     candidates = [
         study.outcome.values,
         *study.amounts,
-        *(values.to_numpy() for _, values in numbers.items()),
+        *(values.to_numpy() for values in columns if values.dtype != "category"),
         study.exposure.values,
         study.weight.values,
-        *(values.cat.codes.to_numpy() for _, values in labels.items()),
+        *(values.cat.codes.to_numpy() for values in columns if values.dtype == "category"),
         study.cluster.values,
     ]
-    keys = [study.arm.values]
+    keys, kinds = [study.arm.values], study.arm.values
     for values in candidates:
         keys.append(values)
-        if pd.Index(values).is_unique:  # later keys have no ties to break
+        kinds = pd.factorize(kinds * len(study) + pd.factorize(values, use_na_sentinel=False)[0])[0]
+        if kinds.max() == len(study) - 1:  # later keys have no ties to break
             break
     return np.lexsort(keys[::-1])

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 import numpy as np
 import pandas as pd
 
 from bci_helpers.analysis.models import Learnt, Models, Used
-from bci_helpers.core.blocks import Array, in_parallel, stack_blocks
+from bci_helpers.core.blocks import Array, alongside, stack_blocks
 from bci_helpers.core.estimand import Estimand
 from bci_helpers.core.study import Study
 from bci_helpers.diagnostics.balance import check_collapse, measure
@@ -31,12 +31,12 @@ from bci_helpers.estimators.tilting import tilt
 from bci_helpers.estimators.weighting import weigh
 from bci_helpers.learners.nuisance import dropout_weights, learn_study
 from bci_helpers.learners.stack import FOLDS, Chances, Outcomes, learn_chances
-from bci_helpers.learners.task import TRAINING_ROWS
 from bci_helpers.models.base import Fit
 from bci_helpers.models.problem import column_problem, curved
 
 SPLINE_DF = (6, 4, 2)  # tried in turn, before straight lines, until the arms can be balanced
 ROWS_PER_SPLINE_COLUMN = 15  # in the smallest arm
+SIDE_BY_SIDE = 250_000  # rows; past this, two models at once would take too much memory
 
 
 def one_step(models: Models, estimands: list[Estimand]) -> list[Finding]:
@@ -54,7 +54,7 @@ def one_step(models: Models, estimands: list[Estimand]) -> list[Finding]:
             correct_posterior(study, each, outcome, propensity, models.seed) for each in estimands
         ]
 
-    chances, outcomes = _both_models(models, estimands)
+    outcomes, chances = _both_models(models, estimands)
     followed = learn_dropout(models)
     if "outcome_model" not in formulas:
         models.learnt = Learnt(models, followed, chances, outcomes)
@@ -164,14 +164,12 @@ def _screen(models: Models, estimands: list[Estimand]) -> Array:
     return log_probabilities
 
 
-def _both_models(models: Models, estimands: list[Estimand]) -> tuple[Chances, Outcomes]:
-    """Learn the two models, side by side where neither would keep two cores busy alone."""
-    steps: list[Callable[..., Any]] = [_chances, _outcomes]
-    if models.formulas or len(models.study) > TRAINING_ROWS or models.study.shape[1] > 2:
-        chances, outcomes = (step(models, estimands) for step in steps)
-    else:
-        chances, outcomes = in_parallel(lambda step: step(models, estimands), steps)
-    return chances, outcomes
+def _both_models(models: Models, estimands: list[Estimand]) -> tuple[Outcomes, Chances]:
+    """Learn the two models, side by side unless one is a formula's, which is threaded already."""
+    if models.formulas or len(models.study) > SIDE_BY_SIDE:
+        chances = _chances(models, estimands)
+        return _outcomes(models, estimands), chances
+    return alongside(partial(_outcomes, models, estimands), partial(_chances, models, estimands))
 
 
 def _chances(models: Models, estimands: list[Estimand]) -> Chances:
@@ -223,7 +221,9 @@ def _outcomes(models: Models, estimands: list[Estimand]) -> Outcomes:
 
 def _correct_survival(models: Models, estimands: list[Estimand]) -> list[Finding]:
     """Score the stand-ins for censored outcomes."""
-    chances, survival = _chances(models, estimands), _learn_survival(models)
+    survival, chances = alongside(
+        partial(_learn_survival, models), partial(_chances, models, estimands)
+    )
     risk, findings = survival.risk(), []
     models.learnt = Learnt(models, np.ones(len(risk.study)), chances, survival=survival)
     for estimand in estimands:

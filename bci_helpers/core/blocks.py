@@ -1,8 +1,9 @@
 """The one loop by which every estimator avoids holding a whole rows × draws matrix."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache, reduce
 from typing import Any
 
@@ -16,6 +17,8 @@ type Block = Callable[[Any], Array]
 
 BLOCK_CELLS = 2**17  # 1 MB of floats: a block and its temporaries stay in the CPU's cache
 BLOCKS_PER_THREAD = 4  # fewer do not repay starting a thread
+# While BLAS is held to one thread, the caller may start as many as BLAS had. Those start none.
+_LENT_THREADS: ContextVar[int] = ContextVar("lent_threads", default=0)
 
 
 def sum_blocks(block: Block, length: int, width: int) -> Array:
@@ -42,21 +45,42 @@ def _run(work: Callable[[list[slice]], Array], length: int, width: int) -> list[
     return in_parallel(share, range(threads))
 
 
-def in_parallel[T, R](work: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """Do the items on as many threads as BLAS may use, giving each a serial BLAS."""
-    if len(items) == 1 or _allowed_threads() == 1:
+def in_parallel[T, R](work: Callable[[T], R], items: Sequence[T], cells: float = np.inf) -> list[R]:
+    """Do the items on as many threads as BLAS may use, unless all together are a few ``cells``."""
+    if len(items) == 1 or cells < BLOCKS_PER_THREAD * BLOCK_CELLS or _allowed_threads() == 1:
         return [work(item) for item in items]
-    with ThreadPoolExecutor(_allowed_threads()) as pool, serial_blas():
+    with serial_blas(), ThreadPoolExecutor(_allowed_threads()) as pool:
         return list(pool.map(work, items))
 
 
-def serial_blas() -> AbstractContextManager[Any]:
+def alongside[L, S](long: Callable[[], L], short: Callable[[], S]) -> tuple[L, S]:
+    """Do ``short`` on a second thread while ``long`` runs. If both raise, ``short`` is heard."""
+    if _allowed_threads() == 1:
+        early = short()
+        return long(), early
+    with serial_blas(), ThreadPoolExecutor(1) as pool:
+        pending = pool.submit(short)
+        try:
+            late = long()
+        finally:
+            early = pending.result()
+    return late, early
+
+
+@contextmanager
+def serial_blas() -> Iterator[None]:
     """Hold BLAS to one thread for a while."""
-    return _blas().limit(limits=1)
+    token = _LENT_THREADS.set(_allowed_threads())
+    try:
+        with _blas().limit(limits=1):
+            yield
+    finally:
+        _LENT_THREADS.reset(token)
 
 
 def _allowed_threads() -> int:
-    return min((library.num_threads for library in _blas().lib_controllers), default=1)
+    counts = (library.num_threads for library in _blas().lib_controllers)
+    return _LENT_THREADS.get() or min(counts, default=1)
 
 
 @cache

@@ -38,9 +38,9 @@ class Bootstrap:
 
     def sum_units(self, totals: Array, draws: int) -> Array:
         """Weight the units' totals (units × anything) and add them up, once for each draw."""
-        return stack_blocks(
-            lambda part: np.tensordot(self.by_draw(part), totals, 1), draws, self.count
-        )
+        columns = np.ascontiguousarray(totals.reshape(self.count, -1))
+        sums = stack_blocks(lambda part: self.by_draw(part) @ columns, draws, self.count)
+        return sums.reshape(draws, *totals.shape[1:])
 
     def sum_rows(self, terms: Callable[[Array, Array], Array], draws: int, width: int) -> Array:
         """Add up ``terms(rows, weights)`` over blocks of rows, for terms that differ by draw.

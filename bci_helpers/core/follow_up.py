@@ -93,17 +93,18 @@ class Baseline:
         Each step is Kaplan and Meier's, divided by the mean relative risk of those still at risk.
         """
         weight = study.weight.values
-        rows = pd.DataFrame({"weight": weight, "risk": weight * risk, "ended": weight * happened})
-        times, totals = [], []
-        exits = exit_times(study)
+        exits, times, totals = exit_times(study), [], []
         for cell in range(np.prod(study.shape)):
             own = study.cell == cell
-            leaving = rows[own].groupby(exits[own]).sum()
-            at_risk = leaving[::-1].cumsum()[::-1]
+            distinct, position = np.unique(exits[own], return_inverse=True)
+            leaving, leaving_risk, ended = (
+                np.bincount(position, (weight * each)[own]) for each in (1, risk, happened)
+            )
+            at_risk, total_risk = (each[::-1].cumsum()[::-1] for each in (leaving, leaving_risk))
             # If the last row ends, half a row is left, so that the hazard stays finite.
-            left = (at_risk["weight"] - leaving["ended"]).clip(weight[own].min(initial=1) / 2)
-            steps = np.log(at_risk["weight"] / left) * at_risk["weight"] / at_risk["risk"]
-            times.append(leaving.index.to_numpy())
+            left = (at_risk - ended).clip(weight[own].min(initial=1) / 2)
+            steps = np.log(at_risk / left) * at_risk / total_risk
+            times.append(distinct)
             totals.append(np.append(0, np.cumsum(steps)))
         return cls(times, totals)
 

@@ -116,6 +116,8 @@ def unit_totals(
     cell = study.group.values * units + unit
 
     def total(factor: Array, values: Array) -> Array:
+        if groups * units == 1:  # many times faster
+            return np.full((1, 1), factor @ values)
         return np.bincount(cell, factor * values, groups * units).reshape(groups, units)
 
     predictions = [means[:, arm] for arm in estimand.arms]

@@ -192,8 +192,8 @@ def _degrees_of_freedom(study: Study, arms: list[int], share: Array) -> tuple[Ar
         pairs, position = np.unique(study.cluster.values * cells + cell, return_inverse=True)
         cell, share = pairs % cells, np.bincount(position, share)
     squares, fourths = (
-        np.bincount(cell, share**power, np.prod(study.shape)).reshape(study.shape)[:, arms]
-        for power in (2, 4)
+        np.bincount(cell, powers, np.prod(study.shape)).reshape(study.shape)[:, arms]
+        for powers in (share**2, np.square(share**2))
     )
     variance = squares[:, :1] + squares[:, 1:]
     freedom = variance**2 / (fourths[:, :1] + fourths[:, 1:]) - 2

@@ -169,10 +169,13 @@ class Study:
         cluster = self.cluster.values
         if max(self.confined.values(), default=0) > CONFINED and not self.assigned_by_cluster:
             cluster = np.arange(len(self))
-        units = pd.DataFrame({"arm": self.arm.values, "outcome": self.outcome.values})
-        units = units.groupby(cluster).agg({"arm": "mean", "outcome": "min"})
-        queue = units.sample(frac=1, random_state=0).sort_values("outcome", kind="stable")
-        return queue.groupby(queue["arm"].round()).cumcount().sort_index().to_numpy()[cluster]
+        usual_arm = np.round(np.bincount(cluster, self.arm.values) / np.bincount(cluster))
+        lowest = np.full(len(usual_arm), np.inf)  # which a missing outcome leaves as it is
+        np.fmin.at(lowest, cluster, self.outcome.values)
+        queue = np.random.default_rng(0).permutation(len(lowest))
+        queue = queue[np.lexsort([lowest[queue], usual_arm[queue]])]
+        first_of_arm = np.searchsorted(usual_arm[queue], usual_arm)
+        return (np.argsort(queue) - first_of_arm)[cluster]
 
     def arm_name(self, arm: int) -> str:
         """Name an arm in a sentence: "the … rows"."""

@@ -14,16 +14,17 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from itertools import batched
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from bci_helpers.core.blocks import Array
+from bci_helpers.core.blocks import Array, alongside, in_parallel
 from bci_helpers.core.estimand import Estimand
 from bci_helpers.core.follow_up import Baseline, exit_times
 from bci_helpers.core.score import Sums, resample, unit_totals
-from bci_helpers.core.stabilise import stabilised_means
+from bci_helpers.core.stabilise import Evidence, stabilised_means
 from bci_helpers.core.study import Study
 from bci_helpers.diagnostics.overlap import REMOTE, TOLERATED_SHARE
 from bci_helpers.errors import OverlapError
@@ -32,6 +33,7 @@ from bci_helpers.learners.hazards import Hazard, learn_hazard
 from bci_helpers.learners.stack import Chances, Outcomes
 
 INTERVALS = 40  # censoring within an interval rests on its own model alone, so they are short
+AT_ONCE = 4  # times whose stand-ins are held in memory together, and scored side by side
 MAX_HAZARD = 200.0  # keeps a chance of surviving above zero, so that it can be divided by
 
 
@@ -64,8 +66,10 @@ class Survival:
     @classmethod
     def learn(cls, study: Study, covariates: pd.DataFrame) -> "Survival":
         """Fit both models, and refuse if some kind of row is never followed to the horizon."""
-        event = learn_hazard(study, covariates, study.outcome.values, quick=False)
-        censoring = learn_hazard(study, study.covariates, study.censored, quick=True)
+        event, censoring = alongside(
+            lambda: learn_hazard(study, covariates, study.outcome.values, quick=False),
+            lambda: learn_hazard(study, study.covariates, study.censored, quick=True),
+        )
         survival = cls(study, event, censoring, Baseline.fit(study, study.censored))
         survival._check_support()
         return survival
@@ -81,7 +85,7 @@ class Survival:
     def steps(self) -> Iterator[Step]:
         """Work through the intervals, as in the formula above."""
         study, exits = self.study, exit_times(self.study)
-        risk, censored = self._own(self.event), study.censored
+        risk, censored = self.event.own, study.censored
         censoring_at_exit = self._censoring(lambda baseline: baseline.at_exit(study))
         bracket, lived = np.ones(len(study)), np.zeros(len(study))
         start, chance_before, ratio_before = 0.0, np.ones(len(study)), np.ones(len(study))
@@ -138,17 +142,14 @@ class Survival:
     def _chances(self, time: float, risks: Array) -> Array:
         """Return rows × arms of the chance of surviving past ``time``."""
         baseline = self.event.baseline.at(time).reshape(self.study.shape)
-        return _surviving(baseline[self.study.group.values] * risks)
-
-    def _own(self, hazard: Hazard) -> Array:
-        return hazard.risks.means[np.arange(len(self.study)), self.study.arm.values]
+        return _surviving(baseline.take(self.study.group.values, axis=0) * risks)
 
     def _censoring_by(self, time: float) -> Array:
         return self._censoring(lambda baseline: baseline.at(time)[self.study.cell])
 
     def _censoring(self, read: Callable[[Baseline], Array]) -> Array:
         """Return cumulative hazards of censoring, such that no weight is 20 times its arm's."""
-        modelled = read(self.censoring.baseline) * self._own(self.censoring)
+        modelled = read(self.censoring.baseline) * self.censoring.own
         return np.minimum(modelled, read(self.unadjusted_censoring) + REMOTE)
 
     def _check_support(self) -> None:
@@ -170,20 +171,26 @@ def survival_means(
     stand_ins: Iterable[StandIn], estimand: Estimand, chances: Chances, draws: int, seed: Any
 ) -> list[Array]:
     """Return draws × subgroups × arms for each stand-in, all under the same bootstrap weights."""
-    rng, stocks = np.random.default_rng(seed), []
-    totals: list[Array] = []
-    for study, outcomes, followed in stand_ins:
-        if not totals:
-            bootstrap, weights = study.bootstrap(rng), row_weights(study, estimand, chances)
-        totals.append(unit_totals(study, estimand, outcomes.means, *weights, bootstrap))
+    rng, stand_ins = np.random.default_rng(seed), iter(stand_ins)
+    first = next(stand_ins)
+    bootstrap, weights = first.study.bootstrap(rng), row_weights(first.study, estimand, chances)
+
+    def score(stand_in: StandIn) -> tuple[Array, Evidence, list[Array]]:
+        study, outcomes, followed = stand_in
         evidence, doubts = take_stock(study, estimand, outcomes, *weights)
-        stocks.append((evidence.thinned(study, estimand, weights[1], followed), doubts))
-    sums = resample(np.stack(totals, axis=1), estimand, bootstrap, draws)
+        totals = unit_totals(study, estimand, outcomes.means, *weights, bootstrap)
+        return totals, evidence.thinned(study, estimand, weights[1], followed), doubts
+
+    scored = [score(first)]
+    for batch in batched(stand_ins, AT_ONCE):
+        scored += in_parallel(score, batch, cells=AT_ONCE * first.outcomes.rivals.size)
+    sums = resample(np.stack([each[0] for each in scored], axis=1), estimand, bootstrap, draws)
     return [
         stabilised_means(Sums(*(each[:, k] for each in sums)), evidence, deepcopy(rng), doubts)
-        for k, (evidence, doubts) in enumerate(stocks)
+        for k, (_, evidence, doubts) in enumerate(scored)
     ]
 
 
 def _surviving(cumulative_hazard: Array) -> Array:
-    return np.exp(-np.minimum(cumulative_hazard, MAX_HAZARD))
+    exponent = np.maximum(-cumulative_hazard, -MAX_HAZARD)
+    return np.exp(exponent, out=exponent)

@@ -22,6 +22,7 @@ class Hazard(NamedTuple):
 
     baseline: Baseline
     risks: Outcomes  # out of fold, for every row under every arm
+    own: Array  # the same, under the row's own arm
 
 
 def learn_hazard(study: Study, covariates: pd.DataFrame, happened: Array, quick: bool) -> Hazard:
@@ -29,7 +30,7 @@ def learn_hazard(study: Study, covariates: pd.DataFrame, happened: Array, quick:
     arm, baseline = study.arm.values, Baseline.fit(study, happened)
     risks = Outcomes.plain(np.ones((len(study), study.shape[1])))
     if covariates.columns.difference([study.group.name]).empty or not happened.any():
-        return Hazard(baseline, risks)
+        return Hazard(baseline, risks, np.ones(len(study)))
     for pilot in True, False:
         exposure = baseline.at_exit(study)
         risks = learn_outcome(
@@ -43,5 +44,6 @@ def learn_hazard(study: Study, covariates: pd.DataFrame, happened: Array, quick:
             quick=quick or pilot,
             poisson=True,
         )
-        baseline = Baseline.fit(study, happened, risks.means[np.arange(len(arm)), arm])
-    return Hazard(baseline, risks)
+        own = risks.means[np.arange(len(arm)), arm]
+        baseline = Baseline.fit(study, happened, own)
+    return Hazard(baseline, risks, own)

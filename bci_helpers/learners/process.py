@@ -32,7 +32,9 @@ def matern(points: Array, centres: Array) -> Array:
     squares += 3 * np.vecdot(points, points)[:, None]
     squares += 3 * np.vecdot(centres, centres)
     distance = np.sqrt(np.abs(squares, out=squares), out=squares)  # times √3
-    return (1 + distance) * np.exp(-distance)
+    decay = np.exp(-distance)
+    decay *= np.add(distance, 1, out=distance)
+    return decay
 
 
 def _far_apart(points: Array, count: int) -> Array:

@@ -6,11 +6,12 @@ residual than the best of so many would by chance.
 """
 
 from itertools import combinations
+from operator import call
 from typing import NamedTuple
 
 import numpy as np
 
-from bci_helpers.core.blocks import Array
+from bci_helpers.core.blocks import Array, in_parallel
 from bci_helpers.learners.ridge import inverted, lower_root
 
 ROUNDS, SHORTLIST, PICKS = 6, 50, 15  # a round looks closely at 50 products, and keeps 15 at most
@@ -18,6 +19,7 @@ MAX_FACTORS = 3
 MAX_TERMS = 150  # no further round starts, since the regression's work grows as the cube
 CUTS = 32  # quantiles at which a column may step
 MIN_SIDE = 10  # rows on each side of a step
+NEGLIGIBLE = 1e-4  # a share of a term's variance that is still well above rounding error
 
 
 class Factor(NamedTuple):
@@ -31,7 +33,8 @@ class Factor(NamedTuple):
         values = columns[:, self.column]
         if not self.share:
             return values
-        return ((values > self.cut) - self.share) / np.sqrt(self.share * (1 - self.share))
+        above = (values > self.cut).astype(values.dtype)
+        return (above - self.share) * (self.share * (1 - self.share)) ** -0.5
 
 
 type Term = tuple[Factor, ...]
@@ -40,7 +43,7 @@ type Term = tuple[Factor, ...]
 def evaluate(terms: list[Term], columns: Array) -> Array:
     """Return terms × rows."""
     known = {factor: factor(columns) for factor in {factor for term in terms for factor in term}}
-    values = np.ones((len(terms), len(columns)))
+    values = np.ones((len(terms), len(columns)), columns.dtype)
     for row, term in zip(values, terms, strict=True):
         for factor in term:
             row *= known[factor]
@@ -55,11 +58,12 @@ def search(
     Only the columns at the positions ``stepped`` are cut into steps. The evidence for a term is
     divided by its columns' greatest ``clustering``, or a few steps would pick out single clusters.
     """
-    columns, root = np.asfortranarray(columns), np.sqrt(weights)
+    # Single precision is twice as fast, and enough for choosing terms.
+    columns, root = np.asfortranarray(columns, np.float32), np.sqrt(weights, dtype=np.float32)
     by_column = [[Factor(j), *_steps(columns, j, j in stepped)] for j in range(columns.shape[1])]
     screen = _Screen(columns, by_column, clustering)
-    span = _orthonormal(known.T * root)
-    residual = residual * root
+    span = _orthonormal(known.T.astype(np.float32) * root)
+    residual = residual.astype(np.float32) * root
     parents: list[Term] = [(), *((factors[0],) for factors in by_column)]
     found: list[Term] = []
     while len(found) < MAX_TERMS and screen.rounds < ROUNDS:
@@ -94,7 +98,7 @@ def is_new(term: Term) -> bool:
 
 
 class _Screen:
-    """Scores every parent times every factor at once, roughly, in single precision."""
+    """Scores every parent times every factor at once, roughly."""
 
     def __init__(self, columns: Array, by_column: list[list[Factor]], clustering: Array) -> None:
         self.factors = [factor for factors in by_column for factor in factors]
@@ -107,9 +111,12 @@ class _Screen:
         """Return the most promising products, and how many were tried."""
         self.rounds += 1
         added = evaluate(parents[len(self.parents) :], self.columns)
-        self.parents = np.vstack([self.parents, added], dtype=np.float32)
-        scores = (self.parents * residual.astype(np.float32)) @ self.values.T
-        variances = (self.parents**2 * noise.astype(np.float32)) @ self.squares.T
+        self.parents = np.vstack([self.parents, added])
+        sums = [
+            lambda: (self.parents * residual) @ self.values.T,
+            lambda: (self.parents**2 * noise.astype(np.float32)) @ self.squares.T,
+        ]
+        scores, variances = in_parallel(call, sums, cells=self.values.size)
         evidence = scores**2 / (variances + 1e-20) / self.clustering
         evidence[0] *= 10  # a curve has taken most of a lone step, which this score overlooks
         shortlist: dict[tuple[int, int], Term] = {}  # one cut for each parent and column
@@ -135,8 +142,8 @@ def _steps(columns: Array, column: int, wanted: bool) -> list[Factor]:
 
 def _pick(candidates: Array, residual: Array, noise: Array, bars: Array) -> list[int]:
     """Select candidates one by one, each given the earlier ones, while one passes its bar."""
-    gram, scores = candidates @ candidates.T, candidates @ residual
-    floor = 1e-6 * len(residual)  # a candidate with less than this left adds nothing new
+    gram, scores = (candidates @ candidates.T).astype(float), candidates @ residual
+    floor = NEGLIGIBLE * len(residual)  # a candidate with less than this left adds nothing new
     variance = (candidates**2 @ noise + floor * noise.mean()) / (gram.diagonal() + floor)
     picks: list[int] = []
     while len(picks) < PICKS:
@@ -163,4 +170,6 @@ def _straightened(term: Term) -> Term:
 
 
 def _orthonormal(vectors: Array) -> Array:
-    return inverted(lower_root(vectors @ vectors.T, 1e-6)) @ vectors
+    gram = (vectors @ vectors.T).astype(float)
+    ridge = NEGLIGIBLE * np.maximum(gram.diagonal(), 1)
+    return inverted(lower_root(gram, ridge)).astype(np.float32) @ vectors

@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 from scipy.linalg import cholesky, helmert, lapack
 
-from bci_helpers.core.blocks import Array, stack_blocks
+from bci_helpers.core.blocks import Array, in_parallel, stack_blocks
 from bci_helpers.learners.task import FOLDS, Prediction, Task
 from bci_helpers.models.additive import FREE, updated_precision
 
@@ -143,11 +143,15 @@ class Regression:
     def grams(self, weights: Array) -> Array:
         """Return models × arms of XᵀWX, each from the arm's rows that the model leaves out."""
         parts = np.zeros((self.task.models, self.task.arms, self.width, self.width))
-        for fold, arm in np.ndindex(FOLDS, self.task.arms):
-            rows = self.held[fold] & (self.arm == arm)
-            scaled = self.matrix[rows]
-            scaled *= np.sqrt(weights[rows, None])
-            parts[fold, arm] = scaled.T @ scaled
+
+        def fill(fold: int) -> None:
+            for arm in range(self.task.arms):
+                rows = self.held[fold] & (self.arm == arm)
+                scaled = self.matrix[rows]
+                scaled *= np.sqrt(weights[rows, None])
+                parts[fold, arm] = scaled.T @ scaled
+
+        in_parallel(fill, range(FOLDS), cells=self.matrix.size)
         return parts
 
     def crossed(self, grams: Array) -> Array:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bci_helpers.core.blocks import Array
+from bci_helpers.core.blocks import Array, in_parallel
 from bci_helpers.learners.splines import LEADING
 from bci_helpers.learners.task import FOLDS, Prediction, Task
 from bci_helpers.models.sampling import keep_random_state
@@ -34,32 +34,36 @@ def trees(task: Task, earlier: Mapping[str, Prediction]) -> Prediction:
         import lightgbm
 
     start, arms = earlier["interactions"], np.eye(task.arms, dtype=np.float32)
-    leading, boosters = start.leading(LEADING), {}
+    leading = start.leading(LEADING)
     columns, y = task.columns[:, leading], task.y[task.rows]
     settings = SETTINGS | {"objective": OBJECTIVES[task.scale]}
     features = np.hstack([columns[task.rows], arms[task.arm[task.rows]]])
     binned = lightgbm.Dataset(features, y, weight=task.weights[task.rows], params=settings)
+    binned.construct()
     predicted = start.predicted.copy()
-    for model in range(task.models):
+
+    def boost(model: int) -> Any:
         kept = task.folds[task.rows] != model
         rows, source = np.nonzero(task.sources == model)
         if kept.sum() < 2 * MIN_LEAF or np.ptp(y[kept]) == 0 or not rows.size:
-            continue  # nothing to split, or nothing to predict
+            return None  # nothing to split, or nothing to predict
         training = binned.subset(np.flatnonzero(kept).tolist()).construct()
         booster = lightgbm.Booster(settings, training.set_init_score(start.fitted[model, kept]))
         for _ in range(TREES):
             booster.update()
         predicted[rows, source] += _under_each_arm(booster, arms, columns[rows])
-        if model < FOLDS:
-            boosters[model] = booster.free_dataset()
+        return booster.free_dataset()
+
+    boosters = in_parallel(boost, range(task.models)[::-1])[::-1][:FOLDS]  # the longest first
     part = partial(_predict, boosters, arms, leading)
     return start._replace(predicted=predicted, parts=(*start.parts, part))
 
 
-def _predict(boosters: dict[int, Any], arms: Array, leading: Array, columns: Array) -> Array:
+def _predict(boosters: list[Any], arms: Array, leading: Array, columns: Array) -> Array:
     added = np.zeros((len(columns), FOLDS, len(arms)))
-    for fold, booster in boosters.items():
-        added[:, fold] = _under_each_arm(booster, arms, columns[:, leading])
+    for fold, booster in enumerate(boosters):
+        if booster is not None:
+            added[:, fold] = _under_each_arm(booster, arms, columns[:, leading])
     return added
 
 
