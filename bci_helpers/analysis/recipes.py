@@ -214,7 +214,8 @@ def _outcomes(models: Models, estimands: list[Estimand]) -> Outcomes:
         frames = counterfactuals(fit.problem, study, tuple(range(study.shape[1])))
         means = [_posterior_mean(fit, frame) for frame in frames]
         return Outcomes.plain(np.column_stack(means))
-    outcomes = learn_study(study, models.covariates, refit=True)
+    # The refit trades noise for less confounding, of which a trial has none.
+    outcomes = learn_study(study, models.covariates, refit=not study.randomised)
     models.record_outcome(outcomes, study.scale)
     return outcomes
 

@@ -69,7 +69,8 @@ def search(
     while len(found) < MAX_TERMS and screen.rounds < ROUNDS:
         residual = residual - (span @ residual) @ span
         # A row's noise is judged half from its own residual, so that no few rows earn a term.
-        noise = (residual**2 + residual @ residual / max(len(residual) - len(span), 1)) / 2 + 1e-12
+        squares = residual**2 * (len(residual) / max(len(residual) - len(span), 1))
+        noise = (squares + squares.mean()) / 2 + 1e-12
         shortlist, tests = screen.best(parents, root * residual, weights * noise)
         candidates = evaluate(shortlist, columns) * root
         candidates -= (candidates @ span.T) @ span
