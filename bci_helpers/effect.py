@@ -77,13 +77,15 @@ class Effect(Result):
             freedom = min(getattr(each.limits, "freedom", np.inf) for each in (self, other))
             limits = Wald(mean, sd, freedom)
             numbers = {"mean": mean, "sd": sd, "influence": influence, "limits": limits}
+        # Subgroups have rows of their own, while each of a panel's effects counts the whole table.
+        apart = self.subset != other.subset and "cohorts" not in self.diagnostics
         return replace(
             self,
             **numbers,
             contrast=f"difference of {self.contrast}s" if self.null else self.contrast,
             comparison=_minus(self.comparison, other.comparison),
             subset=_minus(self.subset, other.subset),
-            rows=self.rows + other.rows * (self.subset != other.subset),
+            rows=self.rows + other.rows * apart,
             diagnostics={},
             balance=None,
             arm_summaries={},

@@ -121,7 +121,8 @@ def _assumptions(study: Study, adjusted: Iterable[Any]) -> str:
     parts = []
     if not study.randomised:
         parts.append(f"adjusting for {_names(adjusted) or 'nothing'} removes all confounding")
-    parts.append("no covariate is caused by the treatment")
+    if study.covariates.shape[1]:
+        parts.append("no covariate is caused by the treatment")
     if not study.observed.all():
         parts.append("given the arm and the covariates, outcomes are missing at random")
     if study.censored.any():
@@ -129,9 +130,9 @@ def _assumptions(study: Study, adjusted: Iterable[Any]) -> str:
     if study.covariates.isna().any(axis=None) and not study.randomised:
         parts.append("covariates are missing at random, given all that was observed")
     unit = "cluster" if study.cluster.given else "row"
-    parts.append(f"and one {unit}'s treatment does not affect another's outcome")
-    text = "; ".join(parts)
-    return f"{text[0].upper()}{text[1:]}. The data cannot check these."
+    parts.append("and " * bool(parts) + f"one {unit}'s treatment does not affect another's outcome")
+    text, these = "; ".join(parts), "these" if len(parts) > 1 else "this"
+    return f"{text[0].upper()}{text[1:]}. The data cannot check {these}."
 
 
 def _names(columns: Iterable[Any]) -> str:

@@ -19,10 +19,6 @@ TOLERATED_SHARE = 0.05  # of the target's rows: a fringe, for which the outcome 
 TREE_SLACK = 3  # in square roots of the number of rows
 EMPTY_LEVEL_SHARE = 0.02  # a lower bar, since no model can bridge a gap between categories
 NOT_CHANCE = 0.001
-ADVICE = (
-    'Ask for the ATT (estimand="att") or ATC if that arm is supported, for the ATO '
-    '(estimand="ato"), or for trimming (estimate(..., trim=0.1)).'
-)
 
 
 def screen(study: Study) -> Array:
@@ -87,9 +83,19 @@ def check_overlap(
         raise OverlapError(
             f"The arms overlap too little for the {estimand.name.upper()}{where}: "
             f"{counts[group]:,.0f} of {totals[group]:,.0f} rows lack support "
-            f"({' and '.join(parts)} rows have no counterpart in the other arm). {ADVICE}"
+            f"({' and '.join(parts)} rows have no counterpart in the other arm). "
+            + _advice(estimand)
         )
     _refuse_empty_levels(study, estimand)
+
+
+def _advice(estimand: Estimand) -> str:
+    """Name the estimands that need less overlap than the one refused."""
+    one_arm = 'the ATT (estimand="att") or ATC if that arm is supported, for '
+    return (
+        f'Ask for {one_arm * (estimand.name == "ate")}the ATO (estimand="ato"), or for trimming '
+        "(estimate(..., trim=0.1))."
+    )
 
 
 def _log_odds(log_probabilities: Array, arm: int) -> Array:
@@ -157,5 +163,5 @@ def _refuse_empty_levels(study: Study, estimand: Estimand) -> None:
                     f"{targeted[empty].sum():,.0f} of {inside.sum():,} rows lack support, because "
                     f"no {study.arm_name(each)} outcome has {name!r} equal to "
                     f"{listing(levels[empty].tolist())}. Leave those rows out, or merge that level "
-                    f"with another. {ADVICE}"
+                    f"with another. {_advice(estimand)}"
                 )

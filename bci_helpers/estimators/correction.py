@@ -214,7 +214,8 @@ def take_stock(
 ) -> tuple[Evidence, list[Array]]:
     """Weigh the residuals, and find how far each rival learner would move the corrected means."""
     arm = study.arm.values
-    evidence = Evidence.weigh(study, estimand, final, outcomes.means[np.arange(len(arm)), arm])
+    # The prior row moves the draws' centre, so its residual is one of the refit's.
+    evidence = Evidence.weigh(study, estimand, final, outcomes.refitted[np.arange(len(arm)), arm])
     if outcomes.shares and study.assigned_by_cluster:
         # A cluster's residual from the other folds is larger than its residual from its own arm's
         # mean, by about what the bootstrap falls short.

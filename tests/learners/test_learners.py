@@ -28,7 +28,7 @@ def make_task(scale="identity", arms=3):
     mean = CUMULANTS[scale](0.5 * columns[:, 0] + 0.3 * arm * columns[:, 1])[1]
     draw = {"identity": rng.normal, "logit": lambda p: rng.binomial(1, p), "log": rng.poisson}
     weights, folds = rng.uniform(0.5, 1.5, ROWS), np.arange(ROWS) % FOLDS
-    return Task(columns, [], arm, draw[scale](mean) * 1.0, weights, folds, scale)
+    return Task(columns, [], arm, draw[scale](mean) * 1.0, weights, folds, scale, refit=True)
 
 
 def lines(columns):
@@ -36,7 +36,7 @@ def lines(columns):
 
 
 def from_zero(task):
-    return Prediction(np.zeros((ROWS, task.arms)), np.zeros((FOLDS, ROWS)), np.ones(3))
+    return Prediction(np.zeros((ROWS, 2, task.arms)), np.zeros((FOLDS + 1, ROWS)), np.ones(3))
 
 
 @pytest.mark.parametrize("scale", ["identity", "logit", "log"])
@@ -48,23 +48,26 @@ def test_the_ridge_agrees_with_a_naive_loop_over_folds(scale, monkeypatch):
     monkeypatch.setattr(
         ridge.Regression, "tune", lambda *given: (np.full(8, penalty), *tune(*given)[1:])
     )
-    held_out, *_ = ridge.cross_fit_ridge(task, lines, GROUPS, np.array([0, 2]), from_zero(task))
+    predicted, *_ = ridge.cross_fit_ridge(task, lines, GROUPS, np.array([0, 2]), from_zero(task))
 
     def crossed(arm):
         shared = lines(task.columns)
         return np.hstack([shared, *(shared[:, [0, 2]] * each[arm, None] for each in helmert(3))])
 
-    def loss(coefficients, kept):
+    def loss(coefficients, kept, penalty):
         eta = crossed(task.arm)[kept] @ coefficients
         misfit = task.weights[kept] @ (CUMULANTS[scale](eta)[0] - task.y[kept] * eta)
         return misfit + penalty * coefficients @ coefficients / 2
 
     for fold in range(FOLDS):
         held = task.folds == fold
-        best = minimize(loss, np.zeros(8), args=(~held,)).x
+        best = minimize(loss, np.zeros(8), args=(~held, penalty)).x
         for arm in range(3):
             expected = crossed(np.full(ROWS, arm))[held] @ best
-            assert held_out[held, arm] == pytest.approx(expected, abs=1e-4)
+            assert predicted[held, 0, arm] == pytest.approx(expected, abs=1e-4)
+    refit = minimize(loss, np.zeros(8), args=(slice(None), penalty / 4)).x
+    for arm in range(3):
+        assert predicted[:, 1, arm] == pytest.approx(crossed(np.full(ROWS, arm)) @ refit, abs=1e-4)
 
 
 def test_the_penalty_is_the_one_that_scikit_learn_finds():
@@ -107,17 +110,35 @@ def test_the_search_seldom_finds_anything_in_noise():
     assert np.mean(finds) < 0.25
 
 
-def test_the_trees_agree_with_lightgbm_fitted_to_the_other_folds():
+def test_the_search_seldom_finds_anything_when_the_known_columns_are_many():
+    rng = np.random.default_rng(0)
+    ones, finds = np.ones(300), []
+    for _ in range(40):
+        x, y = rng.normal(size=(300, 120)), rng.normal(size=300)
+        finds.append(bool(products.search(x, np.arange(16), lines(x), y, ones, ones[:120])))
+    assert np.mean(finds) < 0.25
+
+
+def test_a_product_with_a_step_brings_the_plain_product():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(1000, 20))
+    found = search(x, rng.normal(2 * (x[:, 1] > 0.5) * x[:, 9]))
+    assert (products.Factor(1), products.Factor(9)) in found
+
+
+@pytest.mark.parametrize("refit", [False, True])
+def test_the_trees_agree_with_lightgbm_fitted_to_the_other_folds_or_to_all(refit):
     task = make_task(arms=2)
     task = replace(task, columns=np.round(task.columns.clip(-2, 2)))  # so that binning is moot
-    start = from_zero(task)._replace(fitted=np.tile(task.columns[:, 0], (FOLDS, 1)))
-    held_out = trees.trees(task, {"interactions": start}).held_out
+    start = from_zero(task)._replace(fitted=np.tile(task.columns[:, 0], (FOLDS + 1, 1)))
+    predicted = trees.trees(task, {"interactions": start}).predicted[:, int(refit)]
     features, held = np.hstack([task.columns, np.eye(2)[task.arm]]), task.folds == 3
+    kept = ~held | refit
     data = lightgbm.Dataset(
-        features[~held], task.y[~held], weight=task.weights[~held], init_score=features[~held, 0]
+        features[kept], task.y[kept], weight=task.weights[kept], init_score=features[kept, 0]
     )
     expected = lightgbm.train(trees.SETTINGS, data, trees.TREES).predict(features[held])
-    assert held_out[held, task.arm[held]] == pytest.approx(expected, abs=1e-6)
+    assert predicted[held, task.arm[held]] == pytest.approx(expected, abs=1e-6)
 
 
 def test_the_averages_are_the_other_folds_weighted_means():

@@ -182,6 +182,7 @@ def test_joint_draws_match_a_bayesian_bootstrap_done_in_full():
 
     effects = did(data, by="event_time", draws=20_000)
     assert effects[2].sd == pytest.approx(event(2).std(), rel=0.04)
+    assert (effects[2] - effects[1]).rows == len(data)
     assert (effects[2] - effects[1]).sd == pytest.approx((event(2) - event(1)).std(), rel=0.04)
     with pytest.raises(ValueError, match="not joint"):
         effects[2] - did(data)
