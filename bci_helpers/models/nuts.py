@@ -9,6 +9,7 @@ import nutpie
 import pymc as pm
 import pytensor.tensor as pt
 
+from bci_helpers.core.blocks import serial_blas
 from bci_helpers.core.progress import wanted
 from bci_helpers.errors import ConvergenceError
 from bci_helpers.models.glm import GLM
@@ -30,16 +31,17 @@ def sample(model: GLM, draws: int, rng: np.random.Generator) -> Sample:
     per_chain = ceil(draws / CHAINS)
     for target_accept, thin in ATTEMPTS:
         length = max(per_chain, 1000) * thin
-        trace = nutpie.sample(
-            compiled,
-            draws=length,
-            tune=500 * thin,
-            chains=CHAINS,
-            target_accept=target_accept,
-            seed=int(rng.integers(2**31)),
-            save_warmup=False,
-            progress_bar=wanted(),
-        )
+        with serial_blas():  # the chains fill the cores, and BLAS's threads would fight them
+            trace = nutpie.sample(
+                compiled,
+                draws=length,
+                tune=500 * thin,
+                chains=CHAINS,
+                target_accept=target_accept,
+                seed=int(rng.integers(2**31)),
+                save_warmup=False,
+                progress_bar=wanted(),
+            )
         kept = trace["posterior"]["kept"].to_numpy()
         divergences = int(trace["sample_stats"]["diverging"].sum())
         checks = diagnose_chains(np.concatenate(kept), CHAINS)
