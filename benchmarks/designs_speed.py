@@ -5,6 +5,7 @@ A peer that can use threads runs on one or two, whichever is faster.
 
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,6 +19,7 @@ from bci_helpers.simulate import Simulated, SimulatedSurvival
 
 SIZES = 3000, 60_000
 DOSES = [4, 5, 6]
+RESAMPLES = 100
 
 
 def beside(job: str, ours: Callable[[], Any], name: str, *peers: Callable[[], Any]) -> Row:
@@ -55,6 +57,13 @@ def cox_curves(study: SimulatedSurvival) -> Any:
         .mean(axis=1)
         for _, rows in study.data.groupby("a")
     ]
+
+
+def cox_bands(study: SimulatedSurvival) -> Any:
+    """Get intervals for those curves from a small bootstrap, as lifelines offers none."""
+    resamples = (study.data.sample(frac=1, replace=True, random_state=k) for k in range(RESAMPLES))
+    draws = [cox_curves(replace(study, data=each.reset_index(drop=True))) for each in resamples]
+    return np.quantile(draws, [0.025, 0.975], axis=0)
 
 
 def curves(study: SimulatedSurvival) -> Any:
@@ -103,6 +112,13 @@ def rows() -> Iterator[Row]:
             "lifelines, Cox with no bands",
             partial(cox_curves, survival),
         )
+        if n == SIZES[0]:
+            yield beside(
+                f"Adjusted survival curves with bands, {n:,} × 4",
+                partial(curves, survival),
+                f"lifelines, Cox with bands from {RESAMPLES} resamples",
+                partial(cox_bands, survival),
+            )
 
 
 if __name__ == "__main__":

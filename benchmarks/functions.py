@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+import bambi as bmb
 import matplotlib.pyplot as plt
 import numpy as np
 from timing import duration, study, timed, write
@@ -47,8 +48,31 @@ def jobs(rows: int, covariates: int) -> dict[str, Callable[[], object]]:
     survival = partial(estimate, outcome="b", time="time", horizon=1)
     survived = survival()
 
-    def draw() -> None:
-        effect.plot_diagnostics().draw_without_rendering()
+    curve = partial(
+        bci.dose_response, data, treatment="dose", outcome="y", covariates=names, seed=1
+    )
+    ratio = estimate(outcome="b", contrast="ratio")
+    model = bmb.Model(f"y ~ a + {terms}", data)
+    sampled = model.fit(inference_method="nutpie", chains=4, random_seed=1, progressbar=False)
+    plotted = {
+        "posterior": effect,
+        "forest": groups,
+        "love": effect,
+        "mirror": effect,
+        "diagnostics": effect,
+        "tilt": bci.entropic_tilting(outcome, propensity),
+        "unit_effects": bci.unit_effects(binary, "a"),
+        "contour": hidden,
+        "dose_response": curve(),
+        "survival": survived,
+        "event_study": before_and_after(by="event_time"),
+        "prior": bmb.Prior("Normal", mu=0, sigma=1),
+        "dag": [*((name, end) for name in names for end in "ay"), ("a", "y")],
+    }
+
+    def draw(name: str) -> None:
+        getattr(bci.plot, name)(plotted[name])
+        plt.gcf().draw_without_rendering()
         plt.close()
 
     return {
@@ -60,6 +84,7 @@ def jobs(rows: int, covariates: int) -> dict[str, Callable[[], object]]:
         "`fit`, ordinal": lambda: fit(f"grade ~ a + {terms}", family="ordinal"),
         "`fit`, Bernoulli by NUTS": lambda: fit(f"b ~ a + {terms}", engine="nuts"),
         "`fit`, BART, 400 draws": lambda: fit(f"y ~ a + {terms}", engine="bart", draws=400),
+        "`from_bambi`": lambda: bci.from_bambi(model, sampled),
         "`g_computation`, Gaussian": lambda: bci.g_computation(outcome, "a"),
         "`g_computation`, Bernoulli": lambda: bci.g_computation(binary, "a"),
         "`g_computation`, population": lambda: bci.g_computation(binary, "a", population=True),
@@ -79,9 +104,7 @@ def jobs(rows: int, covariates: int) -> dict[str, Callable[[], object]]:
         "`estimate`, then `cate`": lambda: estimate().cate(),
         "`estimate`, then `policy`": lambda: estimate().policy(better="higher", budget=0.3),
         "`estimate`, a slope": partial(estimate, treatment="dose", estimand="slope"),
-        "`dose_response`, nine doses": lambda: bci.dose_response(
-            data, treatment="dose", outcome="y", covariates=names, seed=1
-        ),
+        "`dose_response`, nine doses": curve,
         "`estimate`, a time to an event": survival,
         "`survival`, `restricted_mean`": lambda: (survived.survival(), survived.restricted_mean()),
         "`difference_in_differences`, five periods": before_and_after,
@@ -90,10 +113,15 @@ def jobs(rows: int, covariates: int) -> dict[str, Callable[[], object]]:
         "`adjust_for_bias`, `tipping_point`": lambda: bci.tipping_point(
             bci.adjust_for_bias(effect, 0.01), above=-1
         ),
+        "`e_value`": lambda: bci.e_value(ratio),
         "`confounding`": lambda: bci.confounding(effect),
         "`Confounding.benchmark`, one covariate": lambda: hidden.benchmark(names[:1]),
-        "`compare`, `summary`, `to_arviz`": lambda: (effect.summary(), effect.to_arviz()),
-        "`plot_diagnostics`": draw,
+        "`compare`, `summary`, `to_arviz`": lambda: (
+            bci.compare(groups),
+            effect.summary(),
+            effect.to_arviz(),
+        ),
+        **{f"`plot.{name}`": partial(draw, name) for name in plotted},
     }
 
 

@@ -26,6 +26,7 @@ import numpy as np
 import pandas as pd
 import panels_speed
 import tilting_speed
+from acic import FEW_SETTINGS
 from awkward import simulated
 from peers import double_ml
 from store import front_door
@@ -153,20 +154,26 @@ def default_estimate() -> Iterator[Row]:
     """DoubleML runs on one thread or two, whichever is faster."""
     large, names = study(100_000, 10)
     cases = {
-        "nets": (bci.simulate.mosquito_nets_truth(bci.load("mosquito_nets")), {}, "1×"),
-        "100,000 × 10": (simulated(large, np.nan, names), {}, "2×"),
+        "nets": ([bci.simulate.mosquito_nets_truth(bci.load("mosquito_nets"))], "ate", "1×"),
+        "100,000 × 10": ([simulated(large, np.nan, names)], "ate", "2×"),
     }
-    if folder := os.environ.get("ACIC_FOLDER"):
+    if folder := os.environ.get("ACIC_FOLDER"):  # our time depends on how intricate a set is
         covariates = pd.read_parquet(Path(folder) / "covariates.parquet")
-        rows = pd.read_parquet(Path(folder) / "replicate2.parquet").query("setting == 1")
-        data = covariates.assign(a=rows["z"].to_numpy(), y=rows["y"].to_numpy())
-        att = simulated(data, np.nan, list(covariates)), {"estimand": "att"}, "1×"
-        cases["an ACIC 2016 set, 4,802 × 58"] = att
-    for label, (case, options, target) in cases.items():
-        ours = timed(partial(front_door, case, 1, **options), 5)[0]
-        peer = partial(double_ml, case, 1, "ATTE" if options else "ATE")
-        seconds = min(timed(partial(peer, threads=threads), 3)[0] for threads in (1, 2))
-        yield versus(f"Default `estimate`, {label}", (ours, 1), (seconds, 1, "DoubleML"), target)
+        sets = pd.read_parquet(Path(folder) / "replicate2.parquet").groupby("setting")
+        tables = [
+            covariates.assign(a=rows["z"].to_numpy(), y=rows["y"].to_numpy())
+            for rows in map(sets.get_group, FEW_SETTINGS)
+        ]
+        studies = [simulated(data, np.nan, list(covariates)) for data in tables]
+        cases["the mean of ten ACIC 2016 sets, 4,802 × 58"] = studies, "att", "1×"
+    for label, (studies, estimand, target) in cases.items():
+        peer = partial(double_ml, score={"ate": "ATE", "att": "ATTE"}[estimand])
+        jobs = [partial(front_door, estimand=estimand), *(partial(peer, threads=n) for n in (1, 2))]
+        seconds = [[timed(partial(job, each, 1), 3)[0] for job in jobs] for each in studies]
+        ours, *theirs = np.mean(seconds, axis=0)
+        yield versus(
+            f"Default `estimate`, {label}", (ours, 1), (min(theirs), 1, "DoubleML"), target
+        )
 
 
 def options() -> Iterator[Row]:
