@@ -1,7 +1,7 @@
 """The two regressions: a sum of curves, and a surface that also lets the columns interact."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from bci_helpers.models.additive import AdditiveBasis
 LINE, PRODUCT, BUMP = 1, 3, 4  # kinds of basis column, numbered as in `AdditiveBasis.groups`
 SPLINE_CELLS = 10_000_000  # 80 MB
 LEADING = 16  # the most relevant columns get finer curves, steps and trees; the rest keep a line
+FAR_OUT = 8  # SDs, which even exponential noise passes only once in 6,000 rows
 MAX_BUMPS, ROWS_PER_BUMP = 100, 4  # twice as many bumps were hardly more accurate
 
 
@@ -49,6 +50,10 @@ def surface(task: Task, earlier: Mapping[str, Prediction]) -> Prediction:
     # With many arms there is room for few differences: lines come first, then products.
     priority = np.array([0, 1, 3, 2, 4])[groups[: len(groups) - len(others), 0]]
     varying = np.argsort(priority, kind="stable")
+    if terms and task.scale == "identity":
+        weights = task.weights.copy()
+        weights[task.rows] *= _restraint(task.y[task.rows])
+        task = replace(task, weights=weights)
     fit = cross_fit_ridge(task, basis, groups, varying, earlier["averages"])
     return fit._replace(relevance=relevance)
 
@@ -82,6 +87,19 @@ class Surface:
                 *((LINE, len(self.leading) + number) for number in range(len(self.others))),
             ]
         )
+
+
+def _restraint(y: Array) -> Array:
+    """Return weights under which no standardised outcome counts as more than `FAR_OUT` SDs.
+
+    Least squares would bend the products to reach one enormous outcome, and so predict wildly for
+    other rows. The other learners and the correction still take that row in full.
+    """
+    squares, variance = (y - np.median(y)) ** 2 + 1e-9, 1.0
+    limit = max(FAR_OUT**2, np.sqrt(len(y)))  # it grows with the table, so that its bias fades
+    for _ in range(3):  # the SD must not itself depend on the enormous outcomes
+        variance = np.minimum(squares, limit * variance).mean()
+    return np.minimum(1, limit * variance / squares)
 
 
 def _find_terms(

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy.special import expit, softmax
 from threadpoolctl import threadpool_limits
 
-from bci_helpers.learners import task
+from bci_helpers.learners import splines, task
 from bci_helpers.learners.stack import FOLDS, learn_chances, learn_outcome
 
 
@@ -211,6 +211,20 @@ def test_a_few_wild_values_do_not_bend_the_rest():
     table = pd.DataFrame({"x": np.where(np.arange(1000) < 3, 999, x)})
     means = outcomes(table, arm, rng.normal(x + arm)).means
     assert rms((means - x[:, None] - [0, 1])[3:]) < 0.15
+
+
+def test_one_enormous_outcome_does_not_bend_the_products(monkeypatch):
+    table, arm, truth, rng = study(3000)
+    y, far = rng.normal(own(truth, arm), 0.2), np.argmax(table.w * table.x)
+    y[far] += 60
+
+    def error():
+        interactions = outcomes(table, arm, y).rivals[2]
+        return rms(np.delete(interactions - truth, far, axis=0))
+
+    restrained = error()
+    monkeypatch.setattr(splines, "FAR_OUT", 1000)
+    assert restrained < error() / 2
 
 
 def test_a_large_table_is_learnt_from_a_sample_that_keeps_a_rare_class(monkeypatch):
