@@ -11,8 +11,9 @@ generates them. FOLDER holds
   covariates' order;
 - entrants.csv, with the columns method, setting, replicate, est, lower and upper.
 
-The default was tuned on replicate 1, so replicate 2 is the one scored. The target is the ATT in the
-sample, and errors and lengths are in SDs of the outcome. The slow peers run on every eighth set.
+The default was tuned on replicate 1, so replicate 2 is the one scored; the book's page of studies
+says how far that is a blind test. The target is the ATT in the sample, and errors and lengths are
+in SDs of the outcome. The slow peers run on every eighth set.
 """
 
 import sys

@@ -117,12 +117,11 @@ def test_every_option_covers_as_it_should():
     assert table["coverage"].between(0.92, 0.975).all()
 
 
-def test_on_acic_the_default_covers_and_is_as_accurate_as_the_best_entrant():
+def test_on_acic_the_default_covers_and_errs_less_than_every_entrant():
     table = bci.stored_study("acic").query("sets == 77").set_index("method")
     ours, entrants = table.loc["bci_helpers"], table[table["entrant"]]
-    best = entrants.loc[entrants["rmse"].idxmin()]
     assert len(entrants) == 24 and ours["rmse"] < table["rmse"]["DoubleML"]
-    assert ours["rmse"] < best["rmse"] + best["rmse_mcse"]  # it is level with it, and not below
+    assert ours["rmse"] < entrants["rmse"].min() and ours["rmse"] <= 0.011
     assert ours["coverage"] >= 0.93 and ours["length"] <= 0.05 and ours["failures"] == 0
 
 
