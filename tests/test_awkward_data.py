@@ -227,7 +227,7 @@ def test_the_report_names_what_each_model_used():
     assert "No model used age, race, smokeyrs, wt71" in words(weighted)
     assert len(weighted.balance.table) == 5 and weighted.balance.table["after"].abs().max() > 0.2
     both = words(run(nhefs, five, **roles))
-    assert "folds for the centre, given sex, age, race, smokeyrs, wt71" in both
+    assert "the stack, cross-fitted and then refitted, given sex, age, race, smokeyrs, wt71" in both
     assert "Propensity: qsmk ~ sex" in both and "No model used" not in both
 
 

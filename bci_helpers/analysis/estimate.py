@@ -55,10 +55,10 @@ def estimate(
 
     The default needs no functional form. It predicts the treatment and the outcome by a stack of
     cross-fitted learners, and applies the doubly robust one-step correction under the Bayesian
-    bootstrap. Outside a trial, the draws are then centred on the outcome's learners refitted to all
-    folds. The options below combine, and one that a method or a design cannot honour is refused by
-    name. Print the result to read the effect, its overlap, balance and assumptions, and call its
-    ``plot_diagnostics()`` to see them.
+    bootstrap. Except for a trial, a slope or a survival time, the draws are then centred on the
+    outcome's learners refitted to all folds. The options below combine, and one that a method or a
+    design cannot honour is refused by name. Print the result to read the effect, its overlap,
+    balance and assumptions, and call its ``plot_diagnostics()`` to see them.
 
     Parameters
     ----------

@@ -65,7 +65,7 @@ class Models:
     def record_outcome(self, outcomes: Outcomes, scale: str) -> None:
         """Note that the stack made these predictions."""
         where = "" if scale == "identity" else f", on the {scale} scale"
-        refit = ", refitted to all folds for the centre" * (outcomes.refitted is not outcomes.means)
+        refit = ", cross-fitted and then refitted" * (outcomes.refitted is not outcomes.means)
         self.used["outcome_model"] = Used(f"the stack{where}{refit}", self.listed, outcomes.shares)
 
     @property

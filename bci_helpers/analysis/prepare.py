@@ -162,7 +162,7 @@ def _formula_columns(
 
 
 def _read_levels(values: pd.Series, gaps: bool) -> tuple[Array, tuple[Any, ...]]:
-    """Return an ordinal outcome's numbers or, from 1, its declared levels' kinds and labels."""
+    """Return an ordinal outcome's numbers or, from 1, its declared levels' ranks and labels."""
     if tables.is_ordered(values):
         tables.clean(values, gaps)
         codes = values.cat.codes.to_numpy()

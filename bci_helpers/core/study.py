@@ -157,11 +157,11 @@ class Study:
 
     @cached_property
     def _turn(self) -> Array:
-        """Each row's place in its arm's queue, which is in order of outcome.
+        """Each row's place in its arm's queue, in order of outcome (a cluster's lowest).
 
-        So the folds get like shares of the events, or of the large values. Ties stand in a fixed
-        random order. Sorted by a covariate, they would give every fold the same chance relation
-        between it and the outcome, and each fold would seem to confirm it in the others.
+        So folds of rows get like shares of the events, or of the large values. Ties stand in a
+        fixed random order. Sorted by a covariate, they would give every fold the same chance
+        relation between it and the outcome, and each fold would seem to confirm it in the rest.
 
         If the clusters are themselves adjusted for, as stores or schools often are, the rows are
         dealt instead. Other clusters could say nothing about a cluster's own level.
