@@ -1,9 +1,11 @@
 """Batches add up to a class, and no run loses a mark."""
 
+import os
 import shutil
+import time
 
 import pytest
-from course_helpers import FILE, contents, handed_in, marks, with_cell
+from course_helpers import FILE, contents, handed_in, marks, put, with_cell
 
 from tools.course import kernel
 
@@ -70,6 +72,55 @@ def test_a_later_submission_with_no_notebook_leaves_the_marks(course):
     course.grade(ADA)
     rows = course.grade({"ada/essay.txt": "?", f"bo/{FILE}": handed_in("bo")}, "late")
     assert marks(rows["ada"]) == "23232" and "for earlier work" in rows["ada"]["problems"]
+    assert "for earlier work" in course.feedback("ada")
+
+
+def test_an_old_download_cannot_undo_a_new_one_that_was_saved_over_it(course, capsys):
+    course.grade(WORSE, "submissions.zip")
+    assert course.grade(ADA, "submissions.zip")["ada"]["automatic"] == "12"
+    for batch in ("submissions.zip", "old.zip"):
+        assert course.grade(WORSE, batch)["ada"]["automatic"] == "12"
+    record = course.output / "records/ada.json"
+    assert f"delete {record} and grade again" in capsys.readouterr().out
+    record.unlink()
+    assert course.grade(WORSE, "old.zip")["ada"]["automatic"] == "10"
+
+
+@pytest.mark.parametrize(("hours", "earned"), [(72, "12"), (12, "10")])
+def test_batches_graded_out_of_order_go_by_their_dates(course, hours, earned):
+    course.grade(ADA, "late")
+    then = time.time() - 3600 * hours
+    os.utime(put(course.root / "in", WORSE) / f"ada/{FILE}", (then, then))
+    assert course.grade({})["ada"]["automatic"] == earned
+
+
+def test_an_empty_first_submission_is_not_taken_for_the_latest(course):
+    course.grade({"ada/essay.txt": "?", f"bo/{FILE}": handed_in("bo")})
+    course.grade(ADA, "late")
+    row = course.grade({})["ada"]
+    assert (row["automatic"], row["problems"]) == ("12", "")
+
+
+def test_a_sheet_overrules_an_automatic_mark_and_its_hint(course):
+    course.grade(WORSE)
+    assert "`raw`" in course.feedback("ada")
+    with open(course.output / "marks/ada.toml", "a") as sheet:
+        sheet.write("[q1]\nmark = 1.5\ncomment = 'Right, but deleted.'\n")
+    assert course.collect()["ada"]["automatic"] == course.grade({})["ada"]["automatic"] == "11.5"
+    assert "`raw`" not in course.feedback("ada") and "but deleted" in course.feedback("ada")
+
+
+def test_emailed_work_in_a_folder_named_as_moodles_replaces_the_row(course):
+    path = f"Ada King_1_assignsubmission_file/{FILE}"
+    course.grade({path: handed_in("ada", solved=())}, "moodle.zip")
+    rows = course.grade({path: handed_in("ada")}, "email")
+    assert [row["automatic"] for row in rows.values()] == ["12"]
+
+
+def test_a_student_with_a_full_stop_for_a_name_is_graded(course):
+    files = {f". Ada_1_assignsubmission_file/{FILE}": handed_in("ada"), "._clutter": "?"}
+    (row,) = course.grade(files, "moodle.zip").values()
+    assert (row["name"], row["automatic"]) == (". Ada", "12")
 
 
 def test_correcting_a_folders_name_withdraws_its_feedback_and_keeps_its_sheet(course):

@@ -19,6 +19,7 @@ MEANS = "arm_means = weighted_means(y, a, weights)"
 POOL = "pooled_se = np.sqrt(within + between)"
 DRAW = "np.random.default_rng(1).normal(estimates, errors)"
 ONE_STEP = "bci.one_step(outcome_fit, propensity_fit)"
+SKLEARN = "__import__('sklearn.linear_model').linear_model"
 NO_PROPENSITY = {'bci.fit(f"a ~ {terms}", data, draws=2000, seed=1)': "None"}
 REGRESSION = NO_PROPENSITY | {ONE_STEP: "bci.g_computation(outcome_fit, 'a')"}
 
@@ -122,6 +123,7 @@ MISTAKES = {
         ("q3", {"np.trapezoid(survival_gain, GRID)": "survival_gain.sum()"}, "rectangles"),
         ("q4", {"(event == 0) & (months < 24)": "event == 0"}, "before month 24"),
         ("q4", {"params) * time_watched": "params) * 24"}, "own time"),
+        ("q4", {"np.column_stack([a, X])": "X"}, "depend on `a`"),
         ("q4", {"~dropout * weights": "weights"}, "count as survivors"),
         ("q4", {"~dropout * weights": "~dropout"}, "leaves out the ATE"),
         ("q5", {"both_weights * (a": "weights * (a"}, "`both_weights`"),
@@ -172,6 +174,10 @@ ALTERNATIVES = {
         ("q2", REGRESSION),
         ("q2", {ONE_STEP: "bci.liao_zigler(propensity_fit, 'y')"}),
         ("q3", {"[0.025, 0.975]": "[0.025, 0.975], method='nearest'"}),
+    ],
+    "9-survival": [
+        ("q2", {"sm.Logit(a, sm.add_constant(X)).fit(disp=False).predict()": f"{SKLEARN}.LogisticRegression(alpha=0).fit(X, a).predict_proba(X)[:, 1]"}),
+        ("q4", {"np.exp(predictors @ rates.params)": f"{SKLEARN}.PoissonRegressor(alpha=0).fit(predictors[:, 1:], dropout / time_watched, time_watched).predict(predictors[:, 1:])"}),
     ],
 }  # fmt: skip
 
@@ -248,6 +254,13 @@ def test_no_check_overwrites_a_name_that_a_student_might_use(neighbour):
         tree = ast.parse(sources.HIDDEN.sub("", check.source))
         names = [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
         assert all(n.id.startswith("_") for n in names if isinstance(n.ctx, ast.Store)), key
+
+
+def test_wrong_weights_are_not_blamed_on_the_means_made_from_them():
+    student = Student("3-iptw", "s")
+    work = student.attempt("q2", {"(1 - a) / (1 - propensity)": "(1 - a)"})
+    (fault,) = student.faults("q2", work)
+    assert fault.startswith("`weights` is wrong")
 
 
 def test_every_question_has_a_mistake_on_trial(name, neighbour):

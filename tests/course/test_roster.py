@@ -106,6 +106,32 @@ def test_the_roster_catches_a_copier_and_lists_the_missing(course, capsys):
     assert "Nothing from 'c3' 'Cy Young'" in screen and "gives 'Di Prince' no ID" in screen
 
 
+def test_a_roster_added_after_grading_holds_back_what_it_contradicts(course):
+    names = ["Ada Lovelace_1", "Bo Nunez_2"]
+    course.grade({f"{name}_assignsubmission_file/{FILE}": handed_in("007") for name in names})
+    for name in names:
+        course.mark(name)
+    put(course.folder, {"roster.csv": PLAIN})
+    rows = course.collect()
+    assert list(rows) == names and "in no upload" in rows["Bo Nunez_2"]["problems"]
+    assert [row["Grade"] for row in course.table("upload-moodle.csv")] == ["16.5"]
+    course.grade({})
+    assert [row["Grade"] for row in course.table("upload-moodle.csv")] == ["16.5", "4.5"]
+
+
+@pytest.mark.parametrize(
+    ("typed", "ids"),
+    [
+        (["00412", "12345"], ["00412", "00555", "12345", "b2"]),
+        (["12345"], ["412", "555", "12345", "b2"]),
+        (["0412", "555"], ["412", "555", "12345", "b2"]),
+    ],
+)
+def test_dropped_zeros_come_back_only_where_the_typed_ids_agree(tmp_path, typed, ids):
+    found = read(tmp_path, "ID,Name\n412,Ada\n555,Bo\n12345,Cy\nb2,Di", typed=typed)
+    assert [person.student for person in found.people] == ids
+
+
 def test_namesakes_are_told_apart_by_their_ids(course):
     put(course.folder, {"roster.csv": "ID,Name\n1,Li Wei\n2,Li Wei\n3,Li Wei"})
     rows = course.grade({f"weili_{n}_99_{FILE}": handed_in(n) for n in ("2", "9")})

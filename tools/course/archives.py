@@ -15,15 +15,16 @@ from tools.course.files import CourseError
 MEGABYTE = 1_000_000
 CLASS_LIMIT, STUDENT_LIMIT = 2_000 * MEGABYTE, 100 * MEGABYTE
 MAX_ENTRIES = 20_000
+CLUTTER = re.compile(r"\.\S|__MACOSX")  # ". Ada" is a student whose other name is a placeholder
 
 
 @dataclass(frozen=True)
 class File:
-    """A file on disk or in an archive. ``modified`` only puts one student's files in order."""
+    """A file on disk or in an archive. ``modified`` is in seconds since 1970."""
 
     parts: tuple[str, ...]
     size: int
-    modified: tuple
+    modified: float
     read: Callable[[], bytes]
     path: Path | None = None
 
@@ -46,7 +47,7 @@ def on_disk(root: Path) -> list[File]:
         File(
             path.relative_to(base).parts,
             path.stat().st_size,
-            time.localtime(path.stat().st_mtime)[:6],
+            path.stat().st_mtime,
             path.read_bytes,
             path,
         )
@@ -71,7 +72,7 @@ def unzip(file: File, limit: int) -> list[File]:
     if len(entries) > MAX_ENTRIES or sum(entry.file_size for entry in entries) > limit:
         raise too_large
     return _visible(
-        File(_parts(entry), entry.file_size, entry.date_time, partial(_read, archive, entry))
+        File(_parts(entry), entry.file_size, _modified(entry), partial(_read, archive, entry))
         for entry in entries
         if not entry.filename.endswith(("/", "\\"))
     )
@@ -80,6 +81,10 @@ def unzip(file: File, limit: int) -> list[File]:
 def _parts(entry: zipfile.ZipInfo) -> tuple[str, ...]:
     parts = re.split(r"[/\\]", unicodedata.normalize("NFC", entry.filename))
     return tuple(part for part in parts if part not in ("", "."))
+
+
+def _modified(entry: zipfile.ZipInfo) -> float:
+    return time.mktime((*entry.date_time, 0, 0, -1))
 
 
 def _read(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> bytes:
@@ -92,9 +97,5 @@ def _read(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> bytes:
 
 def _visible(files: Iterable[File]) -> list[File]:
     """Leave out what Jupyter and file managers add: checkpoints and the like."""
-    kept = [
-        file
-        for file in files
-        if file.parts and not any(part.startswith((".", "__MACOSX")) for part in file.parts)
-    ]
+    kept = [file for file in files if file.parts and not any(map(CLUTTER.match, file.parts))]
     return sorted(kept, key=lambda file: file.parts)

@@ -30,7 +30,9 @@ def grade(folder: Folder, submitted: Path, roster_path: Path | None, seconds: in
     yield from (f"Passed over: {reason!r}" for reason in passed_over)
     if all(work.notebook is None for _, work in works):
         yield from (f"{one.label!r}: {'; '.join(work.problems)!r}" for one, work in works)
-        raise CourseError(f"{submitted} holds no notebook of {folder.name}, so nothing has changed")
+        raise CourseError(
+            f"no notebook of {folder.name} could be read from {submitted}, so nothing has changed"
+        )
 
     earlier = _records(folder)
     typed = [notebooks.typed_id(work.notebook) for _, work in works]
@@ -91,6 +93,7 @@ def _describe(
         version=notebooks.version(work.notebook),
         typed=typed,
         source=str(source.resolve()),
+        dated=max((file.modified for _, file in submission.uploads), default=0),
     )
 
 
@@ -142,16 +145,22 @@ def _merge(
 ) -> Iterator[str]:
     """Save the new record in place of the old, unless that would lose better work."""
     if old is not None:
+        if old.ran and new.is_earlier_than(old):
+            yield (
+                f"{new.label!r}: kept the marks for a later version, from {old.source}. If this "
+                f"one should count, delete {folder / 'records' / old.label}.json and grade again"
+            )
+            return
         if old.ran and not new.ran:
             note = f"these marks are for earlier work, since the latest has {new.problems[-1]}"
             folder.save(replace(old, note=note))
             return
-        if new.version in old.superseded and new.source != old.source:
-            yield f"{new.label!r}: kept the marks for a later version, from {old.source}"
-            return
         new.superseded = old.superseded
-        if new.version != old.version and new.source != old.source:
+        if new.version == old.version:  # a later download of it does not make the work newer
+            new.dated = min(new.dated, old.dated or new.dated)
+        else:
             new.superseded = [*old.superseded, old.version]
+            yield f"{new.label!r}: this replaces an earlier mark of {sum(old.marks.values()):g}"
         if not new.who.number and old.who.number:
             new.who = replace(new.who, platform=old.who.platform, number=old.who.number)
         if old.label != new.label:

@@ -17,12 +17,13 @@ class Grade:
     sheet: manual.Sheet
     clash: str = ""
     is_ambiguous: bool = False
+    is_outdated: bool = False
 
     @classmethod
     def read(cls, folder: Folder, record: Record) -> "Grade":
         assignment = sources.read(folder.name, record.retired)
         path = folder / f"marks/{record.label}.toml"
-        sheet = manual.read_sheet(path, assignment.having("manual"), record.version)
+        sheet = manual.read_sheet(path, assignment.having(*GRADED), record.version)
         return cls(assignment, record, sheet)
 
     @property
@@ -35,7 +36,7 @@ class Grade:
 
     @property
     def notes(self) -> list[str]:
-        """What the instructor alone is told, since it may name another student."""
+        """What the instructor is told besides the problems. It may name another student."""
         notes = [self.record.who.doubt, self.record.note, self.clash, *self.sheet.problems]
         return [note for note in notes if note]
 
@@ -55,13 +56,13 @@ class Grade:
     def feedback(self) -> str:
         """Built from the rubric, the student's own errors and the instructor's comments alone."""
         lines = [f"{self.assignment.name}: feedback for {self.record.label}", self.summary()]
-        lines += [f"Note: {problem}" for problem in self.record.problems]
+        lines += [f"Note: {each}" for each in [*self.record.problems, self.record.note] if each]
         for question in (cell.metadata for cell in self.assignment.having(*GRADED)):
             key = question.key
             mark = _out_of(self.marks.get(key), question.points)
             lines += ["", f"Question {key[1:]}: {mark}. {question.criterion}."]
-            if remark := self.record.hints.get(key) or self.sheet.comments.get(key):
-                lines.append(indent(remark, "    "))
+            hint = None if key in self.sheet.marks else self.record.hints.get(key)
+            lines += [indent(each, "    ") for each in (hint, self.sheet.comments.get(key)) if each]
         return "\n".join(lines) + "\n"
 
 

@@ -12,10 +12,10 @@ def publish(folder: Folder, roster: Roster) -> Iterator[str]:
     """Write everything, yielding a line for whatever the instructor should look into."""
     grades = [Grade.read(folder, record) for record in folder.records()]
     _find_shared_ids(grades)
-    present = {roster.with_id(one.record.who.student) for one in grades}
+    present = {_owner(one, roster) for one in grades}
     missing = [person for person in roster.people if person not in present]
 
-    uploadable = uploads.files(grades)
+    uploadable = uploads.files([one for one in grades if not one.is_outdated])
     written = {f"feedback/{one.record.label}.txt": one.feedback() for one in grades} | uploadable
     written["grades.csv"] = _table(folder.name, grades, missing)
     for part, text in written.items():
@@ -39,6 +39,20 @@ def publish(folder: Folder, roster: Roster) -> Iterator[str]:
         yield f"{waiting} of them await marks in {folder / 'marks'}, and are not yet in any upload"
     if waiting < len(grades):
         yield from (f"To upload: {folder / name}" for name in uploadable)
+
+
+def _owner(one: Grade, roster: Roster) -> Person | None:
+    """Say whose work this is, and note it if it was graded before the roster said so."""
+    who = one.record.who
+    named = roster.known_as(who.name, who.platform, who.number)
+    graded_as = roster.with_id(who.student)
+    if named and who.student and graded_as not in named:
+        one.is_outdated = True
+        one.clash = (
+            f"the roster does not give this person the ID {who.student!r}, so it is in no upload: "
+            f"grade {one.record.source} again"
+        )
+    return named[0] if len(named) == 1 else graded_as
 
 
 def _find_shared_ids(grades: list[Grade]) -> None:

@@ -8,14 +8,18 @@ from tools.course.files import CourseError, withdraw, write
 from tools.course.identity import Identity
 from tools.course.roster import spelling
 
+TIME_ZONES = (
+    26 * 3600
+)  # seconds by which two right clocks can differ, since a zip stores local time
+
 
 @dataclass
 class Record:
     """All that is known of one submission, apart from its marking sheet.
 
     ``label`` names its files. ``version`` is its notebook's fingerprint, ``typed`` the ID in it,
-    and ``source`` the folder or zip that it came in. ``superseded`` lists the versions that later
-    batches replaced. The student is told the ``problems``; only the instructor sees the ``note``.
+    ``source`` the folder or zip that it came in, and ``dated`` its newest file's time in seconds.
+    ``superseded`` lists the versions that it replaced. ``note`` says why later work did not.
     """
 
     label: str
@@ -30,7 +34,14 @@ class Record:
     version: str | None = None
     typed: str = ""
     source: str = ""
+    dated: float = 0
     superseded: list[str | None] = field(default_factory=list)
+
+    def is_earlier_than(self, other: "Record") -> bool:
+        """Whether ``other`` has replaced this version before, or its files are clearly newer."""
+        if self.version == other.version:
+            return False
+        return self.version in other.superseded or 0 < self.dated < other.dated - TIME_ZONES
 
     def is_from_same_person(self, other: "Record") -> bool:
         """Whether more than a typed ID, which anyone can copy, says so."""

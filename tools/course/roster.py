@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -64,10 +64,11 @@ class Roster:
 
     def known_as(self, name: str, platform: str, number: str) -> list[Person]:
         """Those who have this number on the platform or, failing that, this name."""
-        key = (platform, number)
-        numbered = [person for person in self.people if (person.platform, person.number) == key]
+        numbered = [one for one in self.people if (one.platform, one.number) == (platform, number)]
         letters = "".join(_words(name))
-        return numbered or [person for person in self.people if letters in person.spellings]
+        if number and numbered:
+            return numbered
+        return [person for person in self.people if letters in person.spellings]
 
 
 def read(path: Path, typed: Collection[str]) -> Roster:
@@ -103,7 +104,21 @@ def read(path: Path, typed: Collection[str]) -> Roster:
             left_out.append(f"row {number} of {path} gives {person.name!r} no ID")
         elif people.setdefault(spelling(person.student), person).name != person.name:
             raise CourseError(f"row {number} of {path} gives {person.student!r} to a second person")
-    return Roster(list(people.values()), left_out)
+    return Roster(_with_zeros(people, set(map(spelling, typed))), left_out)
+
+
+def _with_zeros(people: dict[str, Person], typed: set[str]) -> list[Person]:
+    """Put back the zeros that a spreadsheet dropped, if the typed IDs agree on their length."""
+    known = {one for one in typed if one.isdigit() and one.lstrip("0") in people}
+    lengths = set(map(len, known))
+    were_dropped = known - people.keys() and not any(one.startswith("0") for one in people)
+    if len(lengths) != 1 or not were_dropped:
+        return list(people.values())
+    (length,) = lengths
+    return [
+        replace(person, student=student.zfill(length)) if student.isdigit() else person
+        for student, person in people.items()
+    ]
 
 
 def _forms(student: str) -> list[str]:
