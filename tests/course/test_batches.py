@@ -108,6 +108,7 @@ def test_a_sheet_overrules_an_automatic_mark_and_its_hint(course):
         sheet.write("[q1]\nmark = 1.5\ncomment = 'Right, but deleted.'\n")
     assert course.collect()["ada"]["automatic"] == course.grade({})["ada"]["automatic"] == "11.5"
     assert "`raw`" not in course.feedback("ada") and "but deleted" in course.feedback("ada")
+    assert "still overrules the new q1" in course.grade(ADA, "late")["ada"]["problems"]
 
 
 def test_emailed_work_in_a_folder_named_as_moodles_replaces_the_row(course):
@@ -140,9 +141,11 @@ def test_a_late_copy_does_not_displace_the_original(course):
     }
 
 
-def test_deleting_a_record_withdraws_its_row_and_its_feedback(course):
+def test_deleting_a_record_withdraws_its_row_and_its_feedback(course, capsys):
     course.grade(ADA | {f"bo/{FILE}": handed_in("bo")})
+    course.mark("bo")
     (course.output / "records/bo.json").unlink()
     assert list(course.collect()) == ["ada"]
     assert [path.name for path in course.output.rglob("bo.*")] == ["bo.toml"]
+    assert "bo.toml holds marks, but has no row" in capsys.readouterr().out
     assert list((course.folder / "replaced").rglob("bo-*.txt"))

@@ -19,6 +19,9 @@ MEANS = "arm_means = weighted_means(y, a, weights)"
 POOL = "pooled_se = np.sqrt(within + between)"
 DRAW = "np.random.default_rng(1).normal(estimates, errors)"
 ONE_STEP = "bci.one_step(outcome_fit, propensity_fit)"
+SHUFFLED = {
+    "model.coefficients.to_numpy()": "np.random.default_rng(0).permuted(model.coefficients.to_numpy(), axis=0)"
+}
 SKLEARN = "__import__('sklearn.linear_model').linear_model"
 NO_PROPENSITY = {'bci.fit(f"a ~ {terms}", data, draws=2000, seed=1)': "None"}
 REGRESSION = NO_PROPENSITY | {ONE_STEP: "bci.g_computation(outcome_fit, 'a')"}
@@ -29,6 +32,7 @@ MISTAKES = {
         ("q1", {"means.iloc[1:] - ": "-means.iloc[1:] + "}, "sign is reversed"),
         ("q2", {"data.pre - data.pre.mean()": "data.pre"}, "centre"),
         ("q2", {"sigma[:, None]": "sigma[:, None] ** 2"}, "square"),
+        ("q2", {"np.linalg.inv(Z.T @ Z)": "np.diag(np.diag(np.linalg.inv(Z.T @ Z)))"}, "jointly"),
         ("q3", {"100 * beta[:, 3]": "beta[:, 3]"}, "proportion"),
         ("q3", {"/ beta[:, 0]": "/ beta[:, 0].mean()"}, "same draw"),
         ("q3", {"180 - data.pre.mean()": "180"}, "Centre 180"),
@@ -40,6 +44,7 @@ MISTAKES = {
         ("q1", {"odds = rates / (1 - rates)": "odds = rates"}, "risk ratio"),
         ("q1", {"(rates[1] - rates[0])": "rates[1]"}, "anyway"),
         ("q2", {"to_numpy()": "to_numpy()[:, [0, 2, 1, 3, 4, 5]]"}, "order"),
+        ("q2", SHUFFLED, "jointly"),
         ("q3", {"everyone = data": "everyone = data[data.tx == 1]"}, "every row"),
         ("q3", {"ate = p1 - p0": "ate = temm"}, "TEMM"),
         ("q3", {"everyone = data": "everyone = data.mean().to_frame().T"}, "TEMM"),
@@ -61,6 +66,7 @@ MISTAKES = {
     ],
     "4-liao-zigler": [
         ("q1", {".to_numpy()": ".to_numpy().mean(axis=0) + np.zeros((2000, 1))"}, "their mean"),
+        ("q1", SHUFFLED, "jointly"),
         ("q2", {"(len(y) - 2)": "(totals.sum(axis=1) - 2)"}, "total weight"),
         ("q3", {POOL: "pooled_se = errors.mean()"}, "Averaging the SEs"),
         ("q3", {"np.mean(errors**2)": "np.mean(errors) ** 2"}, "Square"),

@@ -24,6 +24,10 @@ class Grade:
         assignment = sources.read(folder.name, record.retired)
         path = folder / f"marks/{record.label}.toml"
         sheet = manual.read_sheet(path, assignment.having(*GRADED), record.version)
+        checks = [cell.metadata.key for cell in assignment.having("check")]
+        overruled = [key for key in checks if key in sheet.marks]
+        if overruled and manual.CHANGED in sheet.problems:
+            sheet.problems.append(f"the sheet still overrules the new {', '.join(overruled)}")
         return cls(assignment, record, sheet)
 
     @property

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from tools.course import sources, tables, uploads
+from tools.course import manual, sources, tables, uploads
 from tools.course.marks import Grade
 from tools.course.records import Folder, Record
 from tools.course.roster import Person, Roster, spelling
@@ -30,6 +30,10 @@ def publish(folder: Folder, roster: Roster) -> Iterator[str]:
         if path.name not in uploadable:
             folder.withdraw(path.name)
 
+    questions = sources.read(folder.name).having(*sources.GRADED)
+    for path in sorted((folder / "marks").glob("[!.]*.toml")):
+        if path.stem not in labels and manual.read_sheet(path, questions, None).marks:
+            yield f"{path} holds marks, but has no row: to count them, give it a row's file name"
     yield from roster.left_out
     yield from (f"{one.record.label!r}: {'; '.join(one.notes)!r}" for one in grades if one.notes)
     yield from (f"Nothing from {person.student!r} {person.name!r}" for person in missing)
