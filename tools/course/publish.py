@@ -12,7 +12,14 @@ def publish(folder: Folder, roster: Roster) -> Iterator[str]:
     """Write everything, yielding a line for whatever the instructor should look into."""
     grades = [Grade.read(folder, record) for record in folder.records()]
     _find_shared_ids(grades)
-    present = {_owner(one, roster) for one in grades}
+    present = set()
+    for one in grades:
+        who = one.record.who
+        named = roster.known_as(who.name, who.platform, who.number)
+        graded_as = roster.with_id(who.student)
+        present.add(named[0] if len(named) == 1 else graded_as)
+        if named and who.student and graded_as not in named:
+            _hold_back(one)
     missing = [person for person in roster.people if person not in present]
 
     uploadable = uploads.files([one for one in grades if not one.is_outdated])
@@ -45,18 +52,13 @@ def publish(folder: Folder, roster: Roster) -> Iterator[str]:
         yield from (f"To upload: {folder / name}" for name in uploadable)
 
 
-def _owner(one: Grade, roster: Roster) -> Person | None:
-    """Say whose work this is, and note it if it was graded before the roster said so."""
-    who = one.record.who
-    named = roster.known_as(who.name, who.platform, who.number)
-    graded_as = roster.with_id(who.student)
-    if named and who.student and graded_as not in named:
-        one.is_outdated = True
-        one.clash = (
-            f"the roster does not give this person the ID {who.student!r}, so it is in no upload: "
-            f"grade {one.record.source} again"
-        )
-    return named[0] if len(named) == 1 else graded_as
+def _hold_back(one: Grade) -> None:
+    """Keep out of the uploads work that was graded under an ID which the roster contradicts."""
+    one.is_outdated = True
+    one.clash = (
+        f"the roster does not give this person the ID {one.record.who.student!r}, so it is in no "
+        f"upload: grade {one.record.source} again"
+    )
 
 
 def _find_shared_ids(grades: list[Grade]) -> None:

@@ -8,9 +8,8 @@ from tools.course.files import CourseError, withdraw, write
 from tools.course.identity import Identity
 from tools.course.roster import spelling
 
-TIME_ZONES = (
-    26 * 3600
-)  # seconds by which two right clocks can differ, since a zip stores local time
+# A zip stores local time, so two right clocks can differ by this many seconds.
+TIME_ZONES = 26 * 3600
 
 
 @dataclass

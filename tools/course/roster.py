@@ -65,9 +65,9 @@ class Roster:
     def known_as(self, name: str, platform: str, number: str) -> list[Person]:
         """Those who have this number on the platform or, failing that, this name."""
         numbered = [one for one in self.people if (one.platform, one.number) == (platform, number)]
-        letters = "".join(_words(name))
         if number and numbered:
             return numbered
+        letters = "".join(_words(name))
         return [person for person in self.people if letters in person.spellings]
 
 
