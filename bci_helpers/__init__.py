@@ -8,7 +8,7 @@ from bci_helpers.analysis.doses import dose_response
 from bci_helpers.analysis.estimate import estimate
 from bci_helpers.book.studies import simulation_study, stored_study
 from bci_helpers.data import DataUnavailableError, load
-from bci_helpers.diagnostics.balance import Balance
+from bci_helpers.core.overlap import Balance
 from bci_helpers.effect import Effect, compare
 from bci_helpers.errors import (
     BalanceError,

@@ -1,17 +1,15 @@
-"""`Effect`, the result of every estimator, and `compare`, which tabulates several."""
+"""`Effect`, the result of every estimator, and `Effects`, a mapping of them."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from html import escape
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from os import PathLike
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import pandas as pd
 
-from bci_helpers.core.intervals import Wald
-from bci_helpers.models.sampling import keep_random_state
-from bci_helpers.report import report
-from bci_helpers.result import Result, check_level, summarise
+from bci_helpers import curves, storage
+from bci_helpers.arithmetic import Arithmetic
+from bci_helpers.errors import listing
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -20,25 +18,27 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Effect(Result):
+class Effect(Arithmetic):
     """An estimated causal effect, which says what it is an estimate of.
 
-    Two effects from one call, such as two subgroups' or two arms', can be subtracted:
-    ``effects["men"] - effects["women"]`` is an `Effect` too.
+    Effects from one call have joint draws, so they can be added, subtracted, multiplied and divided,
+    by one another or by numbers. Both ``effects["men"] - effects["women"]`` and
+    ``20_000 * effects["qaly"] - effects["cost"]`` are an `Effect` too.
 
     Attributes
     ----------
     mean, sd : float
         The posterior mean and SD; for `iptw`, the estimate and its standard error. Where a few
         huge draws would set both, as in a ratio with almost no control events, they are the median
-        and half the length of the 68% interval, and the report says so.
+        and half the length of the 68% interval. Quote a ratio's `median`, as the report does.
     draws : ndarray or None
         Read-only posterior draws. `iptw` has none.
     estimand : str
         ``"ate"``, ``"att"``, ``"atc"``, ``"ato"``, ``"slope"``, ``"policy"``, ``"temm"`` or
         ``"cate"``.
     contrast : str
-        ``"difference"``, ``"ratio"`` or ``"odds_ratio"``, of the averaged potential outcomes.
+        ``"difference"``, ``"ratio"`` or ``"odds_ratio"``, of the averaged potential outcomes. One
+        effect divided by another is a ``"quotient"``.
     averages_over : str
         ``"sample"`` if the covariates are taken as fixed, ``"population"`` if the interval allows
         for having sampled them, or ``"profile"`` for one set of values.
@@ -53,45 +53,6 @@ class Effect(Result):
     balance : Balance or None
         Overlap and covariate balance, where the estimator has a propensity.
     """
-
-    def __sub__(self, other: object) -> "Effect":
-        if not isinstance(other, Effect):
-            return NotImplemented
-        if self.joint is None or self.joint != other.joint:
-            raise ValueError(
-                "These results' draws are not joint, so their difference has no interval. Get "
-                "both from one call, with by= or control=."
-            )
-        if self.contrast != other.contrast or (
-            self.estimand == "att" and self.comparison != other.comparison
-        ):
-            raise ValueError(
-                "These results are on different scales, or are ATTs over different arms' rows, so "
-                "their difference is no effect. To compare two arms, make one of them the control."
-            )
-        if self.influence is None or other.influence is None:
-            numbers = summarise(self.posterior() - other.posterior())
-        else:
-            influence = self.influence - other.influence
-            mean, sd = self.mean - other.mean, float(np.linalg.norm(influence))
-            freedom = min(getattr(each.limits, "freedom", np.inf) for each in (self, other))
-            limits = Wald(mean, sd, freedom)
-            numbers = {"mean": mean, "sd": sd, "influence": influence, "limits": limits}
-        # Subgroups have rows of their own, while each of a panel's effects counts the whole table.
-        apart = self.subset != other.subset and "cohorts" not in self.diagnostics
-        return replace(
-            self,
-            **numbers,
-            contrast=f"difference of {self.contrast}s" if self.null else self.contrast,
-            comparison=_minus(self.comparison, other.comparison),
-            subset=_minus(self.subset, other.subset),
-            rows=self.rows + other.rows * apart,
-            diagnostics={},
-            balance=None,
-            arm_summaries={},
-            notes={name: text for name, text in self.notes.items() if name != "Missing"},
-            source=None,
-        )
 
     def cate(self, rows: Any = None, level: float = 0.95) -> pd.DataFrame:
         r"""Return the conditional average effect, for the fitted rows or for new ones.
@@ -129,8 +90,7 @@ class Effect(Result):
         >>> effect.cate().head()
         >>> effect.cate(study.data.head().assign(x1=2.0))
         """
-        check_level(level)
-        return self._further("cate").cate(self, rows, level)
+        raise NotImplementedError
 
     def policy(self, *, better: str, cost: float = 0.0, budget: float = 1.0) -> Any:
         """Choose whom to treat, and estimate what that rule is worth.
@@ -163,7 +123,27 @@ class Effect(Result):
         >>> rule = effect.policy(better="higher", cost=0.5, budget=0.3)
         >>> rule.gain.interval(), rule.decide(study.data.head())
         """
-        return self._further("policy").policy(self, cost, budget, better)
+        raise NotImplementedError
+
+    def survival(self, level: float = 0.95) -> pd.DataFrame:
+        """Return both arms' adjusted survival curves, for a result of `estimate` with ``time=``.
+
+        Returns
+        -------
+        DataFrame
+            For each ``arm`` and up to 41 values of ``time``, the share of the estimand's population
+            that would be free of the event: its ``mean``, and a pointwise interval from ``lower``
+            to ``upper``. `plot.survival` draws it.
+
+        Examples
+        --------
+        >>> study = bci.simulate.survival(1000, seed=1)
+        >>> effect = bci.estimate(study.data, treatment="a", outcome="event", time="months",
+        ...                       horizon=24, covariates=study.covariates, seed=1)
+        >>> effect.survival()
+        >>> effect.restricted_mean()
+        """
+        return curves.survival(self, level)
 
     def restricted_mean(self, contrast: str = "difference") -> "Effect":
         """Return the effect on the time lived free of the event, up to the horizon.
@@ -171,25 +151,24 @@ class Effect(Result):
         That is the area under the curves of `survival`, in the unit of ``time=``. The
         ``contrast`` is ``"difference"`` or ``"ratio"``, and the result's ``arms`` has each area.
         """
-        return self._further("restricted_mean").restricted_mean(self, contrast)
+        return curves.restricted_mean(self, contrast)
 
     def summary(self, level: float = 0.95) -> pd.DataFrame:
         """Return a one-row table of the mean, SD and interval."""
         return compare({self.method: self}, level)
 
     def to_arviz(self) -> "DataTree":
-        """Return the draws as an ArviZ data tree, which ``.to_netcdf(path)`` saves."""
-        with keep_random_state():
-            from arviz_base import from_dict
+        """Return the draws as an ArviZ data tree."""
+        self.posterior()
+        return storage.to_tree(self)
 
-        tree = from_dict({"posterior": {"effect": self.posterior()[None].copy()}})
-        names = "estimand contrast averages_over subset method kind treatment outcome exposure rows"
-        described = {name: getattr(self, name) for name in names.split()}
-        tree["posterior"].attrs.update(
-            {name: value for name, value in described.items() if value is not None},
-            report=report(self),
-        )
-        return tree
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the effect to a netCDF file, which `read` and ArviZ open.
+
+        The file holds the draws, the report and the table of arms, but no row of the data and no
+        model. So what is read back has no `cate`, `policy`, `survival` or ``balance``.
+        """
+        storage.to_tree(self).to_netcdf(path)
 
     def plot(self, ax: "Axes | None" = None, **options: Any) -> "Axes":
         """Draw the posterior with its 50% and 95% intervals; see `plot.posterior`."""
@@ -203,11 +182,89 @@ class Effect(Result):
 
         return diagnostics(self)
 
-    def __repr__(self) -> str:
-        return report(self)
 
-    def _repr_html_(self) -> str:
-        return f"<pre>{escape(report(self))}</pre>"
+class Effects(dict[Any, Effect]):
+    """A dictionary of effects, by outcome, arm, dose, subgroup or time.
+
+    Attributes
+    ----------
+    left_out : dict
+        Each subgroup for which the data give no answer, with the reason.
+    """
+
+    def __init__(
+        self,
+        effects: Any = (),
+        names: Sequence[Any] = (),
+        left_out: Mapping[Any, str] | None = None,
+        plotter: str = "forest",
+    ) -> None:
+        super().__init__(effects)
+        self.names, self.left_out, self.plotter = list(names), dict(left_out or {}), plotter
+
+    def __missing__(self, key: Any) -> Effect:
+        reason = self.left_out.get(key, f"The effects are labelled {listing(self)}.")
+        raise KeyError(f"There is no effect for {key!r}. {reason}")
+
+    def table(self, level: float = 0.95) -> pd.DataFrame:
+        """Tabulate the effects as a manuscript would.
+
+        Returns
+        -------
+        DataFrame
+            For the ``treated`` arm and then the ``control``: its label, ``rows``, ``events`` and
+            adjusted ``mean``, where it has them. Then the ``effect``, which for a ratio is the
+            median, and the ``lower`` and ``upper`` ends of its interval.
+        """
+        lines = []
+        for effect in self.values():
+            line: dict[str, Any] = {}
+            arms = reversed([*effect.arm_summaries.items()])
+            for role, (label, arm) in zip(("treated", "control"), arms, strict=False):
+                line[role] = label
+                line |= {f"{role} {name}": arm[name] for name in ("rows", "events", "mean")}
+            lower, upper = effect.interval(level)
+            lines.append(line | {"effect": effect.headline, "lower": lower, "upper": upper})
+        table = pd.DataFrame(lines, pd.Index(list(self))).dropna(axis=1, how="all")
+        return table.rename_axis(self.names or table.index.names)
+
+    def plot(self, ax: "Axes | None" = None, **options: Any) -> "Axes":
+        """Draw a dose-response curve or an event study, and anything else as a `plot.forest`."""
+        from bci_helpers import plot
+
+        return getattr(plot, self.plotter)(self, ax=ax, **options)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the effects to one netCDF file, as `Effect.save` does. They stay joint."""
+        import xarray
+
+        trees = {str(number): storage.to_tree(each) for number, each in enumerate(self.values())}
+        tree = xarray.DataTree(children=trees)
+        labels = [list(self), self.names, list(self.left_out.items()), self.plotter]
+        tree.attrs["labels"] = storage.to_json(labels)
+        tree.to_netcdf(path)
+
+
+def read(path: str | PathLike[str]) -> Effect | Effects:
+    """Open what `Effect.save` or `Effects.save` wrote, or ``effect.to_arviz().to_netcdf(path)``.
+
+    Files from every earlier release open too.
+    """
+    import xarray
+
+    tree = xarray.load_datatree(path)
+    if "labels" not in tree.attrs:
+        return Effect(**storage.from_tree(tree))
+
+    def as_key(label: Any) -> Any:
+        return tuple(label) if isinstance(label, list) else label
+
+    keys, names, left_out, plotter = storage.from_json(tree.attrs["labels"])
+    effects = {
+        as_key(key): Effect(**storage.from_tree(tree.children[str(number)]))
+        for number, key in enumerate(keys)
+    }
+    return Effects(effects, names, {as_key(key): reason for key, reason in left_out}, plotter)
 
 
 def compare(effects: Mapping[Any, Effect], level: float = 0.95) -> pd.DataFrame:
@@ -223,19 +280,17 @@ def compare(effects: Mapping[Any, Effect], level: float = 0.95) -> pd.DataFrame:
     Returns
     -------
     DataFrame
-        One row an effect: estimand, mean, sd, lower and upper; and the contrast, if they differ.
+        One row an effect: estimand, mean, sd, lower and upper; the median, if any is a ratio; and
+        the contrast, if they differ.
     """
     if not isinstance(effects, Mapping):
         raise TypeError('compare needs a label for each effect, as in {"IPTW": a, "tilted": b}.')
     rows = [
-        (effect.estimand.upper(), effect.contrast, effect.mean, effect.sd, *effect.interval(level))
-        for effect in effects.values()
+        (each.estimand.upper(), each.contrast, each.mean, each.median, each.sd, *each.interval(level))
+        for each in effects.values()
     ]
-    table = pd.DataFrame(
-        rows, pd.Index(list(effects)), ["estimand", "contrast", "mean", "sd", "lower", "upper"]
-    )
+    columns = ["estimand", "contrast", "mean", "median", "sd", "lower", "upper"]
+    table = pd.DataFrame(rows, pd.Index(list(effects)), columns)
+    if all(each.headline == each.mean for each in effects.values()):
+        del table["median"]
     return table if table["contrast"].nunique() > 1 else table.drop(columns="contrast")
-
-
-def _minus(first: Any, second: Any) -> Any:
-    return first if first == second else f"{first}, minus {second}"

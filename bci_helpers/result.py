@@ -1,16 +1,34 @@
-"""The numbers that an estimator returns, with a statement of what they estimate."""
+"""A result as plain data: its numbers, a statement of what they estimate, and its report."""
 
+import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from html import escape
+from math import floor, isnan, log10
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from bci_helpers.core.blocks import Array
+from bci_helpers.core.overlap import Balance
+from bci_helpers.core.question import Estimand
 from bci_helpers.core.study import Study
-from bci_helpers.diagnostics.balance import Balance
+from bci_helpers.designs.analysis import Curves, Nuisances
 from bci_helpers.errors import ConvergenceError
+
+WHOM = {
+    "ate": "everyone",
+    "att": "those who were treated",
+    "atc": "those who were not treated",
+    "ato": "those who could plausibly have been in either arm",
+    "slope": "everyone, weighted by how freely their dose varies",
+    "policy": "everyone",
+    "temm": "a row with typical covariates",
+    "cate": "a row with the given covariates",
+}
+INTERVALS = {"posterior": "credible", "frequentist": "confidence"}
+HEADINGS = "Effect Estimand Method Arms Bias Models Design Missing Overlap Balance Caution Assumes"
 
 
 class Diagnostics(Mapping[str, Any]):
@@ -32,34 +50,47 @@ class Diagnostics(Mapping[str, Any]):
         return repr(self._items)
 
 
+class FittedStudy(NamedTuple):
+    """The rows and the models behind a result of `estimate`, and the result's place in them."""
+
+    study: Study
+    estimand: Estimand
+    adjusted_for: tuple[Any, ...]  # the covariates that some model used
+    nuisances: list[Nuisances]  # one for each imputed table, or none if the method has none
+    curves: list[Curves]
+    cache: dict[Any, Any]  # of what has been computed from those, which subgroups and arms share
+    group: int = 0
+    arm: int = 0
+
+
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Result:
     """What reports, plots and sensitivity analyses read. `Effect` documents the fields."""
 
     mean: float
     sd: float
-    draws: Array | None
+    draws: Array | None = None
     estimand: str
-    contrast: str
-    averages_over: str
+    contrast: str = "difference"
+    averages_over: str = "population"
     method: str
-    kind: str
+    kind: str = "quasi-posterior"
     treatment: str
     outcome: str
-    exposure: str | None
+    exposure: str | None = None
     rows: int
     subset: str | None = None
     diagnostics: Mapping[str, Any] = field(default_factory=dict)
     balance: Balance | None = None
-
     comparison: str = "Treated versus untreated"
     arm_summaries: Mapping[Any, Mapping[str, float]] = field(default_factory=dict)
     notes: Mapping[str, str] = field(default_factory=dict)  # further lines of the report
     by_median: bool = False  # whether a long tail made `summarise` use the median
     limits: Callable[[float], tuple[float, float]] | None = None  # the interval, without draws
     influence: Array | None = None  # without draws: its dot products are the covariances
-    joint: int | None = None  # the same for results whose errors are known jointly
-    source: "Source | None" = None
+    joint: str | None = None  # the same for results whose errors are known jointly
+    likelihood: Mapping[str, Any] | None = None  # what the rows say without the prior, for `pool`
+    source: FittedStudy | None = None
 
     def __post_init__(self) -> None:
         if not np.isfinite([self.mean, self.sd]).all():
@@ -74,6 +105,16 @@ class Result:
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         self.__post_init__()
+
+    @property
+    def median(self) -> float:
+        """The median of the draws, which is a ratio's headline; for `iptw`, the estimate."""
+        return self.mean if self.draws is None else float(np.median(self.draws))
+
+    @property
+    def headline(self) -> float:
+        """The figure that reports, tables and plots lead with: a ratio's median, or else the mean."""
+        return self.median if self.null or self.contrast == "quotient" else self.mean
 
     @property
     def is_posterior(self) -> bool:
@@ -116,10 +157,10 @@ class Result:
 
     def interval(self, level: float = 0.95) -> tuple[float, float]:
         """Return the equal-tailed interval of the draws or, for `iptw`, a confidence interval."""
-        check_level(level)
+        tails = equal_tails(level)
         if self.limits is not None:
             return self.limits(level)
-        lower, upper = np.quantile(self.posterior(), [(1 - level) / 2, (1 + level) / 2])
+        lower, upper = np.quantile(self.posterior(), tails)
         return float(lower), float(upper)
 
     def prob_below(self, threshold: float) -> float:
@@ -129,36 +170,6 @@ class Result:
     def prob_above(self, threshold: float) -> float:
         """Return the posterior probability that the effect is greater than ``threshold``."""
         return float(np.mean(self.posterior() > threshold))
-
-    def survival(self, level: float = 0.95) -> pd.DataFrame:
-        """Return both arms' adjusted survival curves, for a result of `estimate` with ``time=``.
-
-        Returns
-        -------
-        DataFrame
-            For each ``arm`` and up to 41 values of ``time``, the share of the estimand's population
-            that would be free of the event: its ``mean``, and a pointwise interval from ``lower``
-            to ``upper``. `plot.survival` draws it.
-
-        Examples
-        --------
-        >>> study = bci.simulate.survival(1000, seed=1)
-        >>> effect = bci.estimate(study.data, treatment="a", outcome="event", time="months",
-        ...                       horizon=24, covariates=study.covariates, seed=1)
-        >>> effect.survival()
-        >>> effect.restricted_mean()
-        """
-        check_level(level)
-        return self._further("survival").survival(self, level)
-
-    def _further(self, name: str) -> Any:
-        if self.source is None or self.source.further is None or "bias" in self.diagnostics:
-            raise ValueError(
-                f"{name}() needs a result straight from the default method of estimate, with no "
-                "outcome_model= or engine=. It is not for one that was derived from it "
-                "(subtracted, pooled, adjusted or a restricted mean)."
-            )
-        return self.source.further
 
     def posterior(self) -> Array:
         """Return the draws, or refuse if the method has none.
@@ -172,22 +183,56 @@ class Result:
             )
         return self.draws
 
+    def __repr__(self) -> str:
+        lower, upper = self.interval()
+        number = formatter(min(self.sd, lower) if self.null else self.sd, self.mean)
+        spread = f"SD {number(self.sd)}" if self.is_posterior else f"SE {number(self.sd)}"
+        spread = "the median" if self.by_median or self.headline != self.mean else spread
+        unscoped = self.averages_over == "profile" or self.estimand == "slope"
+        scope = "" if unscoped else f" in the {self.averages_over}"
+        subset = f", where {self.subset}" if self.subset else ""
+        lines = {
+            "Effect": f"{number(self.headline)} ({spread}), 95% {INTERVALS.get(self.kind, self.kind)} "
+            f"interval {number(lower)} to {number(upper)}",
+            "Estimand": f"{self.comparison}, for {WHOM[self.estimand]}{scope}{subset}",
+            "Method": f"{self.method} ({self.kind}), {self.rows:,} rows",
+            "Arms": "\n".join(self._describe_arms()),
+            **self.notes,
+        }
+        paragraphs = [_beside(name, lines[name]) for name in HEADINGS.split() if lines.get(name)]
+        return "\n".join([self.label, *paragraphs])
 
-@dataclass(frozen=True, eq=False)
-class Source:
-    """The study behind a result of `estimate`, and the result's place in it."""
+    def _repr_html_(self) -> str:
+        return f"<pre>{escape(repr(self))}</pre>"
 
-    study: Study
-    adjusted_for: tuple[Any, ...]  # the covariates that some model used
-    group: int
-    arm: int
-    further: Any = None  # the default's learnt models, which answer `Effect.cate` and its kin
+    def _describe_arms(self) -> Iterator[str]:
+        arms = self.arm_summaries
+        for label, arm in arms.items():
+            number = formatter(max(each["sd"] for each in arms.values()), arm["mean"])
+            events = "" if isnan(arm["events"]) else f", {arm['events']:,.0f} events"
+            yield (
+                f"{label}: {arm['rows']:,} rows{events}, mean {number(arm['mean'])} "
+                f"({number(arm['lower'])} to {number(arm['upper'])})"
+            )
 
 
-def check_level(level: float) -> None:
-    """Refuse an interval's level that is no probability."""
+def _beside(heading: str, text: str) -> str:
+    """Set paragraphs beside their heading, 80 characters wide."""
+    wrapped = [line for part in text.splitlines() for line in textwrap.wrap(part, 68)]
+    return f"  {heading:<10}" + ("\n" + " " * 12).join(wrapped)
+
+
+def formatter(error: float, value: float) -> Callable[[float], str]:
+    """Round to two significant figures of the error."""
+    decimals = max(0, 1 - floor(log10(error))) if error > 1e-12 * abs(value) else 2
+    return lambda number: f"{number:z,.{min(decimals, 12)}f}"
+
+
+def equal_tails(level: float) -> list[float]:
+    """Return the quantiles that bound an interval, refusing a level that is no probability."""
     if not 0 < level < 1:
         raise ValueError(f"The level must lie between 0 and 1, as in 0.95; got {level}.")
+    return [(1 - level) / 2, (1 + level) / 2]
 
 
 def require_one(effect: Any) -> None:
@@ -211,3 +256,9 @@ def summarise(draws: Array) -> dict[str, Any]:
     if sd > (upper - lower) / 2 > 1e-9 * abs(median):
         return {"draws": draws, "mean": median, "sd": (high - low) / 2, "by_median": True}
     return {"draws": draws, "mean": mean, "sd": sd, "by_median": False}
+
+
+def describe_mean(draws: Array) -> dict[str, float]:
+    """Return one arm's mean, SD and 95% interval."""
+    summary, (lower, upper) = summarise(draws), np.quantile(draws, equal_tails(0.95))
+    return {"mean": summary["mean"], "sd": summary["sd"], "lower": lower, "upper": upper}

@@ -1,24 +1,47 @@
 """`estimate`: from a table and the names of its columns to an effect, in one call."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import product
+from math import ceil, isfinite
+from numbers import Real
+from typing import Any, NamedTuple
 
-from bci_helpers.analysis.doses import estimate_slope
-from bci_helpers.analysis.further import Further
-from bci_helpers.analysis.notes import annotate
-from bci_helpers.analysis.prepare import prepare, trim_rows
-from bci_helpers.analysis.recipes import RECIPES, USUAL_DRAWS
-from bci_helpers.analysis.runs import runs
-from bci_helpers.core.estimand import ESTIMANDS
-from bci_helpers.core.limits import check_draws
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from scipy.special import softmax
+
+from bci_helpers.assemble import Answer, Call, keys
+from bci_helpers.core import tables
+from bci_helpers.core.blocks import Array, Block, stack_blocks, sum_blocks
+from bci_helpers.core.overlap import Balance, check_collapse, check_overlap, measure_balance, standardised
+from bci_helpers.core.posterior import Information, Score, as_sums, averages
+from bci_helpers.core.progress import progress_bar
+from bci_helpers.core.question import ARMS, BART, CONTRASTS, ESTIMANDS, OUTCOMES, SLOPE, Estimand, check_options, read_estimands, take_contrast
+from bci_helpers.core.sample import Bootstrap, Column, entropy
+from bci_helpers.core.study import Study, read_study, read_subgroups, are_counts, is_skewed
+from bci_helpers.core.wald import Estimates
+from bci_helpers.designs import arms, nuisances, slopes, survival, visits
+from bci_helpers.designs.analysis import Analysis, Model
+from bci_helpers.designs.arms import arm_sums, by_arm
 from bci_helpers.effect import Effect
-from bci_helpers.errors import choose
-from bci_helpers.estimators.findings import Effects, pooled, to_effects
-from bci_helpers.estimators.inputs import make_request
-from bci_helpers.estimators.methods import METHODS
-from bci_helpers.result import Source
+from bci_helpers.errors import MIN_DRAWS, BalanceError, CollapseError, OverlapError, TableError, check_draws, choose, listing
+from bci_helpers.models.base import DESCRIPTION, Fit, LinearFit, check_same_rows, describe
+from bci_helpers.models.families.links import CUMULANTS, INVERSE_LINKS
+from bci_helpers.models.logistic import Logistic
+from bci_helpers.models.newton import minimise
+from bci_helpers.models.problem import Problem
+from bci_helpers.models.redundancy import independent_columns, invert, orthogonalise
+from bci_helpers.models.sampling import effective_size, resample
+from bci_helpers.analysis import imputation, methods
+from bci_helpers.analysis.notes import annotate
+from bci_helpers.analysis.reading import read_studies
+from bci_helpers.analysis.regressions import Regressions
+from bci_helpers.designs.follow_up import check_horizon
 
+BOOTSTRAP_DRAWS, REGRESSION_DRAWS, BART_DRAWS = 2000, 4000, 800
 # Trees mix slowly, so only separate runs of both models show how far the answer moves.
 BART_RUNS = 4
 
@@ -27,14 +50,14 @@ def estimate(
     data: Any,
     *,
     treatment: str,
-    outcome: str,
+    outcome: str | list[str],
     covariates: Sequence[str] | None = None,
     method: str = "one_step",
     estimand: str = "ate",
     contrast: str = "difference",
     treated: Any = None,
     control: Any = None,
-    by: str | None = None,
+    by: str | list[str] | None = None,
     cluster: str | None = None,
     weights: str | None = None,
     missing: str | None = None,
@@ -50,7 +73,7 @@ def estimate(
     trim: float | None = None,
     draws: int | None = None,
     seed: Any = None,
-) -> Effects:
+) -> Answer:
     """Estimate the effect of a treatment on a number, a risk, a count, a cost or a survival time.
 
     The default needs no functional form. It predicts the treatment and the outcome by a stack of
@@ -64,10 +87,14 @@ def estimate(
     ----------
     data : pandas or polars DataFrame
         One row a unit.
-    treatment, outcome : str
-        Their columns.
+    treatment : str
+        Its column.
+    outcome : str or list of str
+        Its column. Several outcomes get joint draws, so that a net benefit or a cost per QALY
+        follows by arithmetic. Give repeated visits in this way, with a column for each.
     covariates : list of str
-        The confounders, measured before treatment; ``[]`` for a plain experiment.
+        The confounders, measured before treatment; ``[]`` for a plain experiment. Whole numbers
+        that plainly name groups, such as ``store_id``, are taken as labels, and the report says so.
     method : str
         The name of an estimator. Given only covariates, the models are:
 
@@ -93,9 +120,11 @@ def estimate(
     control : optional
         The arm with which the others are compared, which three or more arms need. With
         ``treated`` as well, only that arm is compared.
-    by : str, optional
+    by : str or list of str, optional
         A column, measured before treatment, whose values define subgroups. It joins the
-        covariates. `pool` lets many small subgroups borrow from one another.
+        covariates. Several columns are each taken on their own, as in a trial's forest plot. A
+        subgroup that cannot be answered for is left out, and named with its reason in the result's
+        ``left_out``. `pool` lets many small subgroups borrow from one another.
     cluster : str, optional
         A column whose rows are not independent, such as the school or the household. The interval
         holds for as few as 12 clusters.
@@ -104,8 +133,9 @@ def estimate(
         sizes matter: they do not count as repeated rows.
     missing : "at_random", optional
         Analyse rows with gaps, assuming that being missing depends only on what was observed.
-        Missing outcomes get a model of dropout. Missing covariates get indicators in a trial, and
-        are otherwise imputed ten times. By default, missing values are refused.
+        Missing outcomes get a model of dropout and, if there are several outcomes, are predicted
+        from a person's observed ones too. Missing covariates get indicators in a trial, and are
+        otherwise imputed several times. By default, missing values are refused.
     randomised : bool
         Every row had the same known chance of each arm, so no propensity model is fitted. If the
         chances differed, say by site, leave this False and list the site among the covariates.
@@ -117,8 +147,9 @@ def estimate(
         Gaussian. The stack takes only its scale from it. ``"ordinal"`` compares mean levels:
         numbers as they stand, or an ordered category's levels numbered from 1.
     exposure : str, optional
-        The column of time at risk. The effect is then on the rate, E[outcome] / E[time] among rows
-        with the same covariates, averaged over rows. An event may end the time, as a death does.
+        The column of time at risk. The effect is then on the rate, E[Y(a)] / E[T(a)]: the events
+        that there would be with everyone in an arm, over the time at risk that there would be. An
+        event may end the time, as a death does. A row with no events may have no time.
     time : str, optional
         The column of follow-up times. The outcome is then 1 for an event at that time, and 0 for
         censoring. The effect is on the risk by the ``horizon``, and the result also gives
@@ -126,18 +157,16 @@ def estimate(
         covariates. The arms' hazards need not be proportional, but in each model a covariate
         multiplies the hazard alike at all times. For ``"one_step"`` and ``"iptw"``.
     horizon : number, optional
-        In the unit of ``time``. Each arm must have rows that were followed so far.
+        In the unit of ``time``. Each arm must be followed so far, or until its last event.
     outcome_model, propensity_model : str, optional
         A whole formula, fitted as a regression, in place of the model that ``method`` would build.
         A model with no formula uses ``covariates`` or, without those, the other formula's columns.
     engine : {"auto", "bart"}
         ``"bart"`` gives ``"one_step"`` BART in place of the stack, for two arms and no clusters.
         Four separate runs share the draws, and are pooled. It gives ``"entropic_tilting"`` BART in
-        place of the regressions, in one run. That tilt is only as good as BART's propensity score,
-        and covered 83% of the time on Kang and Schafer's design: give a ``propensity_model`` if
-        you can.
+        place of the regressions, in one run.
     trim : float, optional
-        Keep only rows whose chance of each arm is at least ``trim``. This changes the estimand:
+        Keep only rows whose propensity for each arm is at least ``trim``. This changes the estimand:
         the result's ``subset`` says how, and ``diagnostics["dropped_rows"]`` holds the index
         labels of the rows left out.
     draws : int, optional
@@ -148,9 +177,10 @@ def estimate(
 
     Returns
     -------
-    Effect or dict of Effect
-        With ``by`` or with three or more arms, a dictionary by subgroup, by arm, or by
-        (arm, subgroup). Its draws are joint, so two entries can be subtracted. The ``diagnostics``
+    Effect or Effects
+        With a list of outcomes, three or more arms or ``by``, a dictionary whose keys are those of
+        (outcome, arm, factor, level) that apply. The factor is there if ``by`` is a list. The draws
+        are joint, so entries can be combined by arithmetic. Each effect's ``diagnostics``
         describe each model and, as ``outcome_shares`` and ``propensity_shares``, give each
         learner's weight in the stack.
 
@@ -182,27 +212,26 @@ def estimate(
     """
     given = {"outcome_model": outcome_model, "propensity_model": propensity_model}
     formulas = {role: formula for role, formula in given.items() if formula is not None}
-    _check_options(method, engine, formulas, randomised, draws)
-    choose(population, [False, True], "value of population=:")
     is_slope = choose(estimand, [*ESTIMANDS, "slope"], "estimand") == "slope"
-    unsuited = {"family=": family, "exposure=": exposure, "outcome_model=": outcome_model}
-    unsuited['engine="bart"'] = None if engine == "auto" else engine
-    if is_slope:
-        _refuse_with(
-            'estimand="slope"',
-            unsuited
-            | {"treated=": treated, "control=": control, "trim=": trim}
-            | {"time=": time, "horizon=": horizon, "propensity_model=": propensity_model}
-            | {f"method={method!r}": None if method == "one_step" else method}
-            | {f"contrast={contrast!r}": None if contrast == "difference" else contrast}
-            | {"population=False": None if population else population},
-        )
-    elif time is not None:
-        _refuse_with("time=", unsuited)
-    rows = prepare(
+    trees, outcomes = choose(engine, ["auto", "bart"], "engine") == "bart", tables.as_list(outcome)
+    in_use = {
+        SLOPE: is_slope,
+        BART: trees,
+        OUTCOMES: len(outcomes) > 1,
+        f"contrast={choose(contrast, CONTRASTS, 'contrast')!r}": True,
+        "population=False": not population,
+        "randomised=True": bool(randomised),
+        "a formula for both models": len(formulas) == 2,
+        **{f"{role}= alone": len(formulas) == 1 for role in formulas},
+    }
+    named = given | {"family": family, "exposure": exposure, "time": time, "horizon": horizon}
+    named |= {"treated": treated, "control": control, "trim": trim, "cluster": cluster}
+    in_use |= {f"{name}=": value is not None for name, value in named.items()}
+    check_options(method, in_use)
+    studies, chosen = read_studies(
         data,
         treatment,
-        outcome,
+        outcomes,
         covariates,
         formulas,
         numeric=is_slope,
@@ -212,55 +241,82 @@ def estimate(
         exposure=exposure,
         time=time,
         horizon=horizon,
-        missing=missing,
-        randomised=randomised,
         by=by,
         cluster=cluster,
         weights=weights,
+        missing=missing,
+        randomised=randomised,
+        seed=seed,
     )
     if is_slope:
-        return estimate_slope(rows, draws, seed)
-    if rows.levels and contrast != "difference":
-        raise ValueError("Ordered levels have no zero, so a ratio of their means says nothing.")
-    question = rows.chosen, estimand, contrast, population
-    request = make_request(method, rows.study, *question)
+        run = partial(run_design, slopes.analyse, [0], draws)
+        return Call(run, keys(outcome, False, by), annotate).answer(studies)
+
+    check_options(method, {BART: trees, ARMS: studies[0].shape[1] > 2})
+    for study in studies:
+        estimands = read_estimands(study, method, estimand, contrast, population, chosen)
+    trimming = None
     if trim is not None:
-        rows = trim_rows(rows, trim)
-        request = make_request(method, rows.study, *question)
+        kept = _within(studies[0], trim)
+        trimming = trim, studies[0].table.index[~kept]
+        studies = [study.take(np.flatnonzero(kept)) for study in studies]
 
-    in_runs = engine == "bart" and method == "one_step"
-    size = draws or USUAL_DRAWS["bart" if in_runs else method]
-    found, learnt = [], []
-    for models in runs(rows, contrast, size, seed, engine, BART_RUNS if in_runs else 1):
-        found.append(RECIPES[method](models, request.estimands))
-        learnt += [models.learnt] if models.learnt else []
-    further = Further(rows, learnt) if learnt else None
+    def design(studies: Sequence[Study]) -> list[Analysis]:
+        if method == "one_step" and not trees and outcome_model is None:
+            propensity = partial(methods.by_formula, formulas) if formulas else arms.by_stack
+            return (arms if time is None else survival).analyse(studies, estimands, propensity)
+        built = (Regressions(study, formulas, family, contrast) for study in studies)
+        return [each for one in built for each in methods.analyse(one, method, trees, estimands)]
 
-    def describe(effect: Effect, source: Source) -> Effect:
-        return annotate(effect, replace(source, further=further), rows, models)
-
-    findings = [pooled(each) for each in zip(*found, strict=True)]
-    return to_effects(models.study, findings, one_arm=request.one_arm, annotate=describe)
-
-
-def _refuse_with(design: str, options: dict[str, Any]) -> None:
-    """Refuse the first of these options that was given."""
-    for option, value in options.items():
-        if value is not None:
-            raise ValueError(f"{design} cannot take {option}. Leave it out.")
+    repeats = BART_RUNS if trees and method == "one_step" else 1
+    if draws is None and method not in ("one_step", "balanced_bootstrap"):
+        draws = REGRESSION_DRAWS
+    elif draws is None and trees:
+        draws = BART_DRAWS
+    compared = sorted({arm for each in estimands for arm in each.arms})
+    run = partial(run_design, design, compared, draws, repeats=repeats)
+    call = Call(run, keys(outcome, chosen is None, by), partial(annotate, trimming=trimming))
+    return call.answer(studies)
 
 
-def _check_options(
-    method: str, engine: str, formulas: dict[str, str], randomised: bool, draws: int | None
-) -> None:
-    """Refuse an option that would otherwise be ignored."""
-    fitted = METHODS[choose(method, METHODS, "method")].models
-    with_trees = "one_step", "entropic_tilting"
-    if choose(engine, ["auto", "bart"], "engine") == "bart" and method not in with_trees:
-        raise ValueError(f'{method} cannot take engine="bart": {" and ".join(with_trees)} can.')
-    if formulas and not set(formulas) & set(fitted):
-        raise ValueError(f"{method} would ignore {next(iter(formulas))}=: it fits only the other.")
-    if randomised and "propensity_model" in formulas:
-        raise ValueError("randomised=True would ignore propensity_model=: the chances are known.")
-    if draws is not None:
-        check_draws(draws)
+def run_design(
+    design: Callable[[Sequence[Study]], list[Analysis]],
+    compared: Sequence[int],
+    draws: int | None,
+    studies: Sequence[Study],
+    repeats: int = 1,
+) -> list[list[Analysis]]:
+    """Check the arms, fill any gaps, and run a design once for each imputed table.
+
+    If nothing is imputed it is run ``repeats`` times. The runs share the ``draws`` between them.
+    """
+    check_draws(draws := BOOTSTRAP_DRAWS if draws is None else draws)
+    for study, arm in product(studies, compared):
+        study.check_arm(arm)
+        if study.follow_up is not None:
+            check_horizon(study, arm)
+        if study.cluster.given and arm == 0:
+            visits.check_long_table(study)
+    first, copies = studies[0], [studies] * repeats
+    if any(values.hasnans for _, values in first.covariates.items()):
+        completed = imputation.complete(studies, first.bootstrap.stream("imputation"))
+        copies = completed * repeats if len(completed) == 1 else completed
+    size, runs = max(ceil(draws / len(copies)), MIN_DRAWS), []
+    for number, copy in enumerate(copies):
+        bootstrap = replace(first.bootstrap, draws=size, seed=first.bootstrap.seed + number)
+        run = [replace(study, bootstrap=bootstrap) for study in copy]
+        if first.outcome.name != studies[-1].outcome.name:
+            run = visits.with_pseudo_outcomes(run)
+        runs.append(design(run))
+    return runs
+
+
+def _within(study: Study, trim: float) -> Array:
+    """Mark the rows whose propensity for every arm is at least ``trim``."""
+    if not 0 < trim < 0.5:
+        raise ValueError(f"trim must lie between 0 and 0.5, as in trim=0.1; got {trim}.")
+    filled = study.covariates.apply(lambda values: values.fillna(values.mode().iloc[0]))
+    kept = nuisances.screen(replace(study, covariates=filled), []).min(axis=1) >= np.log(trim)
+    if np.bincount(study.arm.values[kept], minlength=study.shape[1]).min() < 2:
+        raise OverlapError(f"Trimming at {trim:g} leaves too few rows in an arm to compare.")
+    return kept

@@ -10,14 +10,14 @@ from scipy.special import expit, logit
 
 from bci_helpers.analysis.models import Learnt
 from bci_helpers.core.blocks import Array
-from bci_helpers.core.estimand import Estimand
+from bci_helpers.core.question import Estimand
 from bci_helpers.core.study import Study
-from bci_helpers.diagnostics.overlap import TOLERATED_SHARE, lacks_support, unsupported
+from bci_helpers.core.overlap import TOLERATED_SHARE, lacks_support, unsupported
 from bci_helpers.errors import TableError
 from bci_helpers.estimators.conditional import Conditional, Readings
 from bci_helpers.learners.columns import recode
 from bci_helpers.learners.nuisance import learn_mean, learn_study
-from bci_helpers.learners.stack import FOLDS, Chances, Outcomes
+from bci_helpers.learners.stack import FOLDS, Propensities, Predictions
 
 MIN_ROWS = 10  # or clusters, on each side of the comparison: two for each fold
 MIN_SURPRISE = 0.05  # of the usual surprise in a row's treatment, which its reading divides by
@@ -32,8 +32,8 @@ class Heterogeneity:
     listed: list[Any]
     arm: int
     followed: Array
-    chances: Chances | None
-    stack: Outcomes | None  # the outcome's, if it can predict other rows
+    chances: Propensities | None
+    stack: Predictions | None  # the outcome's, if it can predict other rows
     dose_terms: tuple[Array, Array] | None
 
     @classmethod
@@ -103,7 +103,7 @@ class Heterogeneity:
         The stack chooses its terms and penalties on all of its rows. That does an average no harm,
         but it would flatter a rule. So here everything about the outcome is learnt anew.
         """
-        study, contrast, folds = self.study, self.readings.contrast, self.study.folds(FOLDS)
+        study, contrast, folds = self.study, self.readings.contrast, self.study.folds
         assert self.chances is not None
         effects, means = [], np.empty((len(study), study.shape[1]))
         for fold in range(FOLDS):
@@ -146,7 +146,7 @@ class Heterogeneity:
         return marks
 
     @cached_property
-    def _chances_of_arms(self) -> dict[int, Outcomes]:
+    def _chances_of_arms(self) -> dict[int, Predictions]:
         study, chances = self.study, self.chances
         return {
             arm: learn_mean(
@@ -166,6 +166,6 @@ class Heterogeneity:
         return self.study.covariates[self.listed]
 
     @staticmethod
-    def _code(stack: Outcomes, covariates: pd.DataFrame) -> Array:
+    def _code(stack: Predictions, covariates: pd.DataFrame) -> Array:
         assert stack.predictor is not None
         return recode(stack.predictor.recipes, covariates)

@@ -9,7 +9,7 @@ import pandas as pd
 
 from bci_helpers.analysis.prepare import Prepared
 from bci_helpers.core.blocks import Array
-from bci_helpers.core.limits import MAX_LEVELS
+from bci_helpers.errors import MAX_LEVELS
 from bci_helpers.errors import TableError
 from bci_helpers.models.sampling import keep_random_state
 

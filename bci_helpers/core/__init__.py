@@ -1,1 +1,1 @@
-"""The study, the estimand and the doubly robust score, which every estimator shares."""
+"""The engine: a sample, the scores that a design makes of it, and their joint posterior."""

@@ -17,7 +17,7 @@ import numpy as np
 
 from bci_helpers.core.blocks import Array, Block
 from bci_helpers.core.bootstrap import Bootstrap
-from bci_helpers.core.estimand import Estimand
+from bci_helpers.core.question import Estimand
 from bci_helpers.core.study import Study
 
 type Total = Callable[[Array, Array], Array]

@@ -1,67 +1,53 @@
-"""The study: checked rows and their roles. It alone makes bootstrap weights and folds."""
+"""The study: a sample, with one outcome, its treatment and its covariates."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
 from bci_helpers.core import tables
 from bci_helpers.core.blocks import Array
-from bci_helpers.core.bootstrap import Bootstrap
-from bci_helpers.core.limits import MAX_LEVELS
-from bci_helpers.errors import OverlapError, TableError, choose
+from bci_helpers.core.sample import Bootstrap, Column, Sample, deal_folds
+from bci_helpers.errors import MAX_LEVELS, OverlapError, TableError
 
+FOLDS = 5  # ten cost half as much again, and were no more accurate
 MIN_CLUSTERS = 2  # in each arm: one cluster cannot show how clusters differ
+# Heuristics for telling what kind of column this is.
 CONFINED = 0.05  # of the rows: more than a fringe, whose confounding would otherwise remain
 PILE_OF_ZEROS = 0.05  # a share of zeros that marks zero as the outcome's natural floor
 TYPICAL_COUNT = 50  # at most; whole numbers that are usually larger are taken as amounts
 SKEWED = 1.0  # a skewness beyond which a mean is better modelled by its logarithm
 
 
-@dataclass(frozen=True, eq=False)
-class Column:
-    """A column that plays a role. Where the user named none, its values are neutral."""
-
-    name: Any
-    values: Array
-    labels: tuple[Any, ...] = (None,)  # what the values stand for, if they are codes
-
-    @property
-    def given(self) -> bool:
-        return self.name is not None
-
-    def take(self, rows: Array) -> "Column":
-        return replace(self, values=self.values[rows])
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Study:
-    """Everything that an estimator may know about the rows."""
+class Study(Sample):
+    """Everything that a design may know about the rows."""
 
     arm: Column  # 0 is the control
-    outcome: Column  # NaN where it is missing
-    covariates: pd.DataFrame
-    exposure: Column
-    weight: Column  # sampling weights
-    cluster: Column  # without clusters, each row is its own
-    group: Column  # without subgroups, all rows are in one
+    outcome: Column  # NaN where it is missing; its labels are an ordinal outcome's levels
     scale: str  # where the outcome's mean lies: "identity" (anywhere), "logit" or "log"
-    expected_exposure: Array  # given the arm and the covariates
+    exposure: Column
+    covariates: pd.DataFrame
+    listed: list[Any]  # those of the covariates that a model with no formula uses
+    table: pd.DataFrame  # the columns that formulas read, as the user wrote and indexed them
+    position: Column  # where each row stood in the user's table
     randomised: bool = False
     dose: Column | None = None  # a numeric treatment; all rows are then in one arm
     follow_up: Column | None = None  # until the event, censoring or the horizon
     horizon: float = np.inf  # the outcome says whether the event was seen by then
 
-    def __len__(self) -> int:
-        return len(self.arm.values)
-
     @property
     def shape(self) -> tuple[int, int]:
         """The numbers of subgroups and of arms."""
-        return len(self.group.labels), len(self.arm.labels)
+        return self.groups, len(self.arm.labels)
+
+    @property
+    def predictors(self) -> pd.DataFrame:
+        """The covariates for a model that has no formula."""
+        return self.covariates[self.listed]
 
     @cached_property
     def cell(self) -> Array:
@@ -74,16 +60,13 @@ class Study:
 
     @cached_property
     def y(self) -> Array:
-        """The outcome per unit of *expected* exposure, or 0 where it is missing.
+        """The outcome, or 0 where it is missing."""
+        return np.where(self.observed, self.outcome.values, 0)
 
-        Dividing by a row's own exposure would be wrong wherever an event ends the time at risk.
-        """
-        return np.where(self.observed, self.outcome.values, 0) / self.expected_exposure
-
-    @cached_property
+    @property
     def time(self) -> Array:
-        """The exposure in the same unit, so that a row's residual is ``y − mean × time``."""
-        return self.exposure.values / self.expected_exposure
+        """The exposure, or 1, so that a row's residual is ``y − mean × time``."""
+        return self.exposure.values
 
     @property
     def censored(self) -> Array:
@@ -92,23 +75,13 @@ class Study:
             return np.zeros(len(self), bool)
         return (self.follow_up.values < self.horizon) & (self.outcome.values == 0)
 
-    @property
-    def amounts(self) -> list[Array]:
-        """The dose and the length of follow-up, where the study has them."""
-        return [each.values for each in (self.dose, self.follow_up) if each is not None]
-
-    @property
-    def has_gaps(self) -> bool:
-        """Whether any outcome or covariate is missing."""
-        return not self.observed.all() or any(each.hasnans for _, each in self.covariates.items())
-
-    @property
+    @cached_property
     def assigned_by_cluster(self) -> bool:
         """Whether there are clusters, each wholly in one arm."""
-        if not self.cluster.given:
-            return False
-        treatments = pd.Series((self.dose or self.arm).values).groupby(self.cluster.values)
-        return bool(treatments.nunique().max() == 1)
+        return self.cluster.given and self.is_constant_in_clusters((self.dose or self.arm).values)
+
+    def is_constant_in_clusters(self, values: Any) -> bool:
+        return bool(pd.Series(values).groupby(self.cluster.values).nunique().max() == 1)
 
     @cached_property
     def confined(self) -> dict[Any, float]:
@@ -121,102 +94,64 @@ class Study:
             for name, levels in self.covariates.select_dtypes("category").items()
         }
 
-    def by_cell(self, values: Array) -> Array:
-        """Add up one value for each row, into subgroups × arms."""
-        groups, arms = self.shape
-        return np.bincount(self.cell, values, groups * arms).reshape(groups, arms)
-
-    def count_clusters(self, rows: Array) -> Array:
-        """Count the clusters among the marked rows, by subgroup and arm."""
-        if self.cluster.given:
-            pairs = pd.DataFrame(
-                {"cluster": self.cluster.values, "cell": self.cell, "marked": rows}
-            )
-            rows = rows & ~pairs.duplicated().to_numpy()
-        return self.by_cell(rows).astype(int)
-
-    def take(self, rows: Array) -> "Study":
-        """Return these rows, given by their positions."""
-        roles = {name: role for name, role in vars(self).items() if isinstance(role, Column)}
-        taken: dict[str, Any] = {name: role.take(rows) for name, role in roles.items()}
-        taken["cluster"] = Column(self.cluster.name, pd.factorize(self.cluster.values[rows])[0])
-        return replace(
-            self,
-            covariates=self.covariates.take(rows).reset_index(drop=True),
-            expected_exposure=self.expected_exposure[rows],
-            **taken,
-        )
-
-    def bootstrap(self, rng: np.random.Generator) -> Bootstrap:
-        """Return Bayesian bootstrap weights, which the rows of a cluster share."""
-        return Bootstrap.over(self.cluster.values, rng)
-
-    def folds(self, count: int) -> Array:
-        """Deal each arm's clusters (or rows) into folds, in turn. No seed changes them."""
-        return self._turn % count
-
     @cached_property
-    def _turn(self) -> Array:
-        """Each row's place in its arm's queue, in order of outcome (a cluster's lowest).
+    def folds(self) -> Array:
+        """Each row's fold for cross-fitting. Every fold gets a like share of each arm.
 
-        So folds of rows get like shares of the events, or of the large values. Ties stand in a
-        fixed random order. Sorted by a covariate, they would give every fold the same chance
-        relation between it and the outcome, and each fold would seem to confirm it in the rest.
-
-        If the clusters are themselves adjusted for, as stores or schools often are, the rows are
-        dealt instead. Other clusters could say nothing about a cluster's own level.
+        Clusters stay whole, unless they are themselves adjusted for, as stores or schools often
+        are. Other clusters could say nothing about a cluster's own level.
         """
         cluster = self.cluster.values
         if max(self.confined.values(), default=0) > CONFINED and not self.assigned_by_cluster:
             cluster = np.arange(len(self))
-        usual_arm = np.round(np.bincount(cluster, self.arm.values) / np.bincount(cluster))
-        lowest = np.full(len(usual_arm), np.inf)  # which a missing outcome leaves as it is
-        np.fmin.at(lowest, cluster, self.outcome.values)
-        queue = np.random.default_rng(0).permutation(len(lowest))
-        queue = queue[np.lexsort([lowest[queue], usual_arm[queue]])]
-        first_of_arm = np.searchsorted(usual_arm[queue], usual_arm)
-        return (np.argsort(queue) - first_of_arm)[cluster]
+        return deal_folds(cluster, self.arm.values, FOLDS)
 
-    def arm_name(self, arm: int) -> str:
+    def by_cell(self, values: Array) -> Array:
+        """Add up one value for each row, into subgroups × arms."""
+        return np.bincount(self.cell, values, np.prod(self.shape)).reshape(self.shape)
+
+    def of_own_arm(self, by_arm: Array) -> Array:
+        """Pick each row's own arm from rows × arms."""
+        return by_arm[np.arange(len(self)), self.arm.values]
+
+    def take(self, rows: Array) -> Self:
+        covariates = self.covariates.take(rows).reset_index(drop=True)
+        for name, values in covariates.select_dtypes("category").items():
+            covariates[name] = values.cat.remove_unused_categories()
+        return replace(super().take(rows), covariates=covariates, table=self.table.take(rows))
+
+    def with_outcome(self, values: Array, **changes: Any) -> Self:
+        """Put other values, such as pseudo-outcomes, in the outcome's place."""
+        return replace(self, outcome=replace(self.outcome, values=values), **changes)
+
+    def arm_name(self, arm: Any) -> str:
         """Name an arm in a sentence: "the … rows"."""
         return ("control", "treated")[arm] if self.shape[1] == 2 else repr(self.arm.labels[arm])
 
-    def subgroup(self, group: int | np.integer) -> str | None:
-        """Name a subgroup, if there are any."""
-        return f"{self.group.name} = {self.group.labels[group]}" if self.group.given else None
+    def check_arm(self, arm: int) -> None:
+        """Refuse the subgroups in which an arm has too few outcomes to be summarised."""
+        rows, name = self.arm.values == arm, self.arm_name(arm)
+        clusters = self.count_clusters(rows & self.observed & (self.weight.values > 0))
 
-    def where(self, group: int | np.integer) -> str:
-        """Name a subgroup at the end of a phrase, or return nothing if there are none."""
-        return f" where {self.subgroup(group)}" if self.group.given else ""
+        def explain(group: int) -> OverlapError | TableError:
+            where, own = self.where(group), rows & (self.group.values == group)
+            if not own.any():
+                return OverlapError(f"There are no {name} rows{where}, so there is nothing to compare.")
+            if not self.observed[own].any():
+                return TableError(
+                    f"The outcome {self.outcome.name!r} is missing in all of the {name} rows"
+                    f"{where}, so nothing is known about that arm."
+                )
+            if not clusters[group]:
+                return TableError(f"All of the {name} rows{where} have a weight of zero.")
+            if self.cluster.given:
+                return TableError(
+                    f"All of the {name} rows{where} are in one cluster of {self.cluster.name!r}, "
+                    "so the effect cannot be told from the differences between clusters."
+                )
+            return OverlapError(f"There is only one {name} outcome{where}.")
 
-    def check_arms(self, arms: tuple[int, ...]) -> None:
-        """Refuse unless each of these arms can be summarised, in every subgroup."""
-        rows, seen = self.by_cell(np.ones(len(self))), self.by_cell(self.observed)
-        clusters = self.count_clusters(self.observed & (self.weight.values > 0))
-        for group in range(self.shape[0]):
-            where = self.where(group)
-            advice = " Merge that subgroup with another, or leave it out." if where else ""
-            for arm in arms:
-                name, count = self.arm_name(arm), clusters[group, arm]
-                if rows[group, arm] == 0:
-                    raise OverlapError(
-                        f"There are no {name} rows{where}, so there is nothing to compare.{advice}"
-                    )
-                if seen[group, arm] == 0:
-                    raise TableError(
-                        f"The outcome {self.outcome.name!r} is missing in all of the {name} rows"
-                        f"{where}, so nothing is known about that arm.{advice}"
-                    )
-                if count == 0:
-                    raise TableError(f"All of the {name} rows{where} have a weight of zero.")
-                if count < MIN_CLUSTERS and self.cluster.given:
-                    raise TableError(
-                        f"All of the {name} rows{where} are in one cluster of "
-                        f"{self.cluster.name!r}, so the effect cannot be told from the "
-                        f"differences between clusters.{advice}"
-                    )
-                if count < MIN_CLUSTERS and where:
-                    raise OverlapError(f"There is only one {name} outcome{where}.{advice}")
+        self.refuse(clusters < MIN_CLUSTERS, explain)
 
 
 def read_study(
@@ -226,34 +161,39 @@ def read_study(
     covariates: pd.DataFrame,
     exposure: Column,
     *,
-    by: Hashable = None,
     cluster: Hashable = None,
     weights: Hashable = None,
 ) -> Study:
-    """Read the columns that describe how the study was run."""
-    for role, name in {"subgroup": by, "cluster": cluster, "weight": weights}.items():
-        if name is not None:
-            tables.check_roles([], treatment=arms.name, outcome=outcome.name, **{role: name})
-    rows = len(table)
-    sampling = tables.read_weights(table, weights)
+    """Read the columns that describe how the study was run. Its bootstrap is yet to be seeded."""
+    for role, name in {"cluster": cluster, "weight": weights}.items():
+        tables.check_roles([], treatment=arms.name, outcome=outcome.name, **{role: name})
+    rows, sampling = np.arange(len(table)), tables.read_weights(table, weights)
     return Study(
+        weight=Column(weights, sampling / sampling.mean()),
+        cluster=Column(cluster, rows if cluster is None else tables.read_clusters(table, cluster)),
+        group=Column(None, np.zeros_like(rows)),
+        bootstrap=Bootstrap(rows, len(rows), draws=0, seed=0),
         arm=Column(arms.name, arms.codes, arms.labels),
         outcome=outcome,
-        covariates=covariates,
-        exposure=exposure,
-        weight=Column(weights, sampling / sampling.mean()),
-        cluster=Column(
-            cluster, np.arange(rows) if cluster is None else tables.read_clusters(table, cluster)
-        ),
-        group=Column(None, np.zeros(rows, int)) if by is None else _subgroups(table, by),
         scale=natural_scale(outcome.values, exposure.given),
-        expected_exposure=np.ones(rows),
+        exposure=exposure,
+        covariates=covariates,
+        listed=list(covariates),
+        table=table,
+        position=Column(None, rows),
     )
 
 
-def allows_gaps(missing: str | None) -> bool:
-    """Read the option ``missing=``."""
-    return choose(missing, [None, "at_random"], "value of missing=:") is not None
+def read_subgroups(table: pd.DataFrame, name: Hashable, **roles: Hashable) -> Column:
+    """Read a column whose values define subgroups, and which has none of these other roles."""
+    tables.check_roles([], **roles, subgroup=name)
+    codes, labels = tables.read_levels(tables.column(table, name))
+    if len(labels) > MAX_LEVELS:
+        raise TableError(
+            f"by={name!r} makes {len(labels):,} subgroups, and the limit is {MAX_LEVELS}. "
+            "Cut the column into bands first."
+        )
+    return Column(name, codes, labels)
 
 
 def natural_scale(y: Array, has_exposure: bool) -> str:
@@ -278,13 +218,3 @@ def is_skewed(y: Array) -> bool:
     """Say whether values have a long right tail."""
     centred = y - y.mean()
     return bool(np.mean(centred**3) > SKEWED * np.mean(centred**2) ** 1.5)
-
-
-def _subgroups(table: pd.DataFrame, name: Hashable) -> Column:
-    codes, labels = tables.read_levels(tables.column(table, name))
-    if len(labels) > MAX_LEVELS:
-        raise TableError(
-            f"by={name!r} makes {len(labels):,} subgroups, and the limit is {MAX_LEVELS}. "
-            "Cut the column into bands first."
-        )
-    return Column(name, codes, tuple(labels))

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from pandas.api.types import infer_dtype, is_integer_dtype, is_numeric_dtype
+from pandas.api.types import infer_dtype, is_integer_dtype, is_list_like, is_numeric_dtype
 
 from bci_helpers.core.blocks import Array
-from bci_helpers.core.limits import MAX_LEVELS
-from bci_helpers.errors import TableError, choose, listing
+from bci_helpers.errors import MAX_LEVELS, TableError, choose, listing
 
+SINGLE_PRECISION = 2e-7  # the relative error of a number that was stored as a float32
 MIN_ROWS_PER_LABEL = 4  # among hundreds of labels, fewer means an ID of people seen a few times
+MIN_NUMBERED_LABELS = 6  # fewer whole numbers than this each get a step of their own anyway
 MAX_NUMBERED_GRADES = 20  # an ordered category of more numbers than this is a measurement
 _YES_NO = dict.fromkeys(["yes", "y", "true", "1"], 1.0) | dict.fromkeys(
     ["no", "n", "false", "0"], 0.0
@@ -22,6 +23,10 @@ _YES_NO = dict.fromkeys(["yes", "y", "true", "1"], 1.0) | dict.fromkeys(
 _NUMERIC_KINDS = {"integer", "floating", "mixed-integer-float", "decimal", "boolean"}
 _NUMBER_AS_TEXT = re.compile(r"[-+−(]?[$€£]?\s?-?[.,]?\d[\d\s.,'’]*([eE][-+]?\d+)?\s?[%$€£)]?")
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|seqn|index|unnamed: \d+)$)|[a-z]I[dD]$")
+_GROUP_NAME = re.compile(
+    r"(?i)(store|shop|site|cent(re|er)|clinic|hospital|school|branch|region|state|county|district"
+    r"|village|zip|post)[\W_]?(code|number|no)?"
+)
 
 
 def as_frame(data: Any) -> pd.DataFrame:
@@ -96,7 +101,7 @@ def clean(values: pd.Series, gaps: bool = False, *, imputable: bool = True) -> p
     if kind in _NUMERIC_KINDS:
         numbers = (values.mask(missing, np.nan) if values.dtype == object else values).astype(float)
         _refuse_gaps(values, np.isinf(numbers.to_numpy()), "infinite", imputable=False)
-        return numbers
+        return _as_typed(numbers)
     if kind.startswith(("date", "time", "period", "complex")):
         raise TableError(
             f"Column {values.name!r} holds {kind} values, such as {values.iloc[0]}. "
@@ -255,8 +260,12 @@ def read_exposure(table: pd.DataFrame, name: Hashable | None, y: Array | None = 
     values = column(table, name)
     seen = np.ones(len(values), bool) if y is None else ~np.isnan(y)
     exposure = read_numbers(values[seen], "exposure")
-    if count := (exposure <= 0).sum():
-        raise TableError(f"The exposure {name!r} must be positive, but is not in {count:,} rows.")
+    eventless = y is not None and y[seen] == 0  # such a row may have had no time at risk
+    if count := np.sum((exposure <= 0) & ~((exposure == 0) & eventless & exposure.any())):
+        raise TableError(
+            f"The exposure {name!r} must be positive, but is not in {count:,} rows. It may be zero "
+            "only where the outcome is too."
+        )
     every = np.full(len(values), exposure.mean() if exposure.size else 1.0)
     every[seen] = exposure
     return every
@@ -296,12 +305,63 @@ def check_roles(covariates: Collection[Hashable], **roles: Hashable) -> None:
     """Refuse a column that is given two roles, such as outcome and covariate."""
     seen: dict[Hashable, str] = {}
     for role, name in roles.items():
+        if name is None:
+            continue
         _refuse_several(name)
         if name in covariates:
             raise TableError(f"The {role} {name!r} is also among the covariates. Remove it there.")
         if name in seen:
             raise TableError(f"Column {name!r} cannot be both the {seen[name]} and the {role}.")
         seen[name] = role
+
+
+def allows_gaps(missing: str | None) -> bool:
+    """Read the option ``missing=``."""
+    return choose(missing, [None, "at_random"], "value of missing=:") is not None
+
+
+def as_list(names: Any) -> list[Any]:
+    """Read one column's name, or several, leaving out repeats and None."""
+    listed = dict.fromkeys(names if is_list_like(names) else [names])
+    return [name for name in listed if name is not None]
+
+
+def are_numbered_labels(values: pd.Series, treatment: Array) -> bool:
+    """Say whether a column of whole numbers, such as stores', names groups and measures nothing.
+
+    Its name may say so. Otherwise the sign is a heuristic one: the treatment varies within its
+    levels, and its mean jumps from each level to the next, far beyond chance and with no trend.
+    """
+    if values.dtype != float or np.any(values.to_numpy()[:100] % 1 > 0):
+        return False
+    codes, levels = pd.factorize(values, sort=True)
+    if len(levels) <= 2 or np.any(levels % 1):
+        return False
+    if _ID_NAME.search(str(values.name)) or _GROUP_NAME.fullmatch(str(values.name)):
+        return True
+    by_level = pd.Series(treatment[codes >= 0]).groupby(codes[codes >= 0])
+    sizes, means = by_level.size().to_numpy(), by_level.mean().to_numpy()
+    if len(levels) < MIN_NUMBERED_LABELS or np.mean(by_level.var() > 0) < 2 / 3:
+        return False
+    precision = 1 / (1 / sizes[1:] + 1 / sizes[:-1])
+    jumps = precision @ np.diff(means) ** 2 / (len(levels) - 1)
+    scatter = sizes @ (means - treatment.mean()) ** 2 / (len(levels) - 1)
+    beyond_chance = treatment.var() * (1 + 10 / np.sqrt(len(levels)))  # about six SDs
+    return bool(jumps > max(beyond_chance, scatter / 2))
+
+
+def _as_typed(numbers: pd.Series) -> pd.Series:
+    """Give back the short decimals, such as 0.2, that single precision stored inexactly."""
+    values, head = numbers.to_numpy(), numbers.to_numpy()[:100]
+    with np.errstate(all="ignore"):
+        if not np.array_equal(head, head.astype(np.float32), equal_nan=True):
+            return numbers
+        if not np.any(values % 1 > 0):
+            return numbers
+        shift = 10 ** (5 - np.floor(np.log10(np.abs(values) + (values == 0))))
+        decimals = np.rint(values * shift) / shift  # six significant figures
+        restored = np.array_equal(decimals.astype(np.float32), values, equal_nan=True)
+    return pd.Series(decimals, numbers.index, name=numbers.name) if restored else numbers
 
 
 def _refuse_several(name: Any) -> None:

@@ -1,14 +1,40 @@
 """`balance`: what a fitted propensity's weights achieve, before any outcome is looked at."""
 
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from math import ceil, isfinite
+from numbers import Real
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
+from scipy import sparse
+from scipy.special import softmax
 
-from bci_helpers.core.estimand import read_estimands
-from bci_helpers.core.study import Column, read_study
-from bci_helpers.diagnostics.balance import Balance, add_intervals, measure
-from bci_helpers.estimators.inputs import Propensity, fitted_covariates, modelled_arms, require_fit
-from bci_helpers.models.base import Fit
+from bci_helpers.assemble import Answer, Call
+from bci_helpers.core import tables
+from bci_helpers.core.blocks import Array, Block, stack_blocks, sum_blocks
+from bci_helpers.core.overlap import Balance, check_collapse, check_overlap, measure_balance, standardised
+from bci_helpers.core.posterior import Information, Score, as_sums, averages
+from bci_helpers.core.progress import progress_bar
+from bci_helpers.core.question import Estimand, read_estimands, take_contrast
+from bci_helpers.core.sample import Bootstrap, Column, entropy
+from bci_helpers.core.study import Study, read_study, read_subgroups, are_counts, is_skewed
+from bci_helpers.core.wald import Estimates
+from bci_helpers.designs import nuisances
+from bci_helpers.designs.analysis import Analysis, Model
+from bci_helpers.designs.arms import arm_sums, by_arm
+from bci_helpers.effect import Effect
+from bci_helpers.errors import MAX_LEVELS, BalanceError, CollapseError, OverlapError, TableError, check_draws, choose, listing
+from bci_helpers.models.base import DESCRIPTION, Fit, LinearFit, check_same_rows, describe
+from bci_helpers.models.families.links import CUMULANTS, INVERSE_LINKS
+from bci_helpers.models.logistic import Logistic
+from bci_helpers.models.newton import minimise
+from bci_helpers.models.problem import Problem
+from bci_helpers.models.redundancy import independent_columns, invert, orthogonalise
+from bci_helpers.models.sampling import effective_size, resample
+from bci_helpers.estimators.inputs import TreatmentModel, fitted_covariates, modelled_arms, require_fit
 
 
 def balance(
@@ -34,14 +60,31 @@ def balance(
         raise ValueError("balance compares two arms. Name the second with treated=.")
     unused = Column(None, np.ones(len(arms.codes)))
     covariates = fitted_covariates([propensity], arms.name)
-    study = read_study(
-        problem.table, arms, unused, covariates, unused, weights=problem.weights_name
-    )
-    (target,) = read_estimands(study, estimand, "difference", True, arms.chosen)
-
-    model = Propensity(propensity, arms.codes)
+    study = read_study(problem.table, arms, unused, covariates, unused, weights=problem.weights_name)
+    (target,) = read_estimands(study, "one_step", estimand, "difference", True, arms.chosen)
+    model = TreatmentModel(propensity, arms.codes)
     central = model.central()
     weights = study.weight.values * target.held_weights(arms.codes, central)
-    result = measure(study, target, central, weights)[0, arms.chosen]
-    add_intervals(result, study, arms.chosen, model.weights(target), propensity.n_draws)
-    return result
+    result = measure_balance(study, target, central, weights)[0, arms.chosen]
+    gaps, ess = _drawn_balance(study, arms.chosen, model.weights(target), propensity.n_draws)
+
+    def with_interval(table: pd.DataFrame, draws: Array) -> pd.DataFrame:
+        lower, upper = np.quantile(draws, [0.025, 0.975], axis=1)
+        return table.assign(lower=lower, upper=upper)
+
+    return replace(result, table=with_interval(result.table, gaps), ess=with_interval(result.ess, ess))
+
+
+def _drawn_balance(study: Study, compared: int, weights: Block, draws: int) -> tuple[Array, Array]:
+    """Return draws of the covariates' standardised gaps, and of the arms' effective sizes."""
+    matrix = np.reshape([values for _, values in standardised(study.covariates)], (-1, len(study)))
+    arms = np.array([study.arm.values == 0, study.arm.values == compared]) * study.weight.values
+
+    def block(rows: slice) -> Array:
+        weight, arm = weights(rows), arms[:, None, rows]
+        return np.hstack([arm @ weight, arm**2 @ weight**2, (arm * matrix[:, rows]) @ weight])
+
+    sums = sum_blocks(block, len(study), draws + len(matrix))
+    totals, squares, means = sums[:, 0], sums[:, 1], sums[:, 2:] / sums[:, :1]
+    spread = np.sqrt(np.mean([matrix[:, arm > 0].var(axis=1) for arm in arms], axis=0))
+    return (means[1] - means[0]) / np.where(spread < 1e-6, 1, spread)[:, None], totals**2 / squares

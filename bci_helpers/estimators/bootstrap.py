@@ -1,39 +1,42 @@
 """Bayesian bootstraps that refit their models under every set of Dirichlet weights."""
 
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from math import ceil, isfinite
+from numbers import Real
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
+from scipy import sparse
+from scipy.special import softmax
 
-from bci_helpers.core.blocks import Array
-from bci_helpers.core.estimand import Estimand
-from bci_helpers.core.limits import check_draws
-from bci_helpers.core.score import Sums
-from bci_helpers.core.seeds import entropy
-from bci_helpers.core.study import Study
-from bci_helpers.diagnostics.balance import check_collapse, measure
-from bci_helpers.diagnostics.overlap import check_overlap
-from bci_helpers.errors import BalanceError, listing
-from bci_helpers.estimators.findings import Draws, Effects, Finding, to_effects
-from bci_helpers.estimators.inputs import (
-    Propensity,
-    check_estimable,
-    counterfactuals,
-    read_request,
-    require_fit,
-)
-from bci_helpers.estimators.refit import (
-    OutcomeRegression,
-    Refit,
-    Refitted,
-    Regression,
-    Resampler,
-    fixed_design,
-    refuse_swamped,
-    require_regression,
-)
-from bci_helpers.models.base import Fit
+from bci_helpers.assemble import Answer, Call
+from bci_helpers.core import tables
+from bci_helpers.core.blocks import Array, Block, stack_blocks, sum_blocks
+from bci_helpers.core.overlap import Balance, check_collapse, check_overlap, measure_balance, standardised
+from bci_helpers.core.posterior import Information, Score, as_sums, averages
+from bci_helpers.core.progress import progress_bar
+from bci_helpers.core.question import Estimand, read_estimands, take_contrast
+from bci_helpers.core.sample import Bootstrap, Column, entropy
+from bci_helpers.core.study import Study, read_study, read_subgroups, are_counts, is_skewed
+from bci_helpers.core.wald import Estimates
+from bci_helpers.designs import nuisances
+from bci_helpers.designs.analysis import Analysis, Model
+from bci_helpers.designs.arms import arm_sums, by_arm
+from bci_helpers.effect import Effect
+from bci_helpers.errors import MAX_LEVELS, BalanceError, CollapseError, OverlapError, TableError, check_draws, choose, listing
+from bci_helpers.models.base import DESCRIPTION, Fit, LinearFit, check_same_rows, describe
+from bci_helpers.models.families.links import CUMULANTS, INVERSE_LINKS
+from bci_helpers.models.logistic import Logistic
+from bci_helpers.models.newton import minimise
 from bci_helpers.models.problem import Problem
-from bci_helpers.models.redundancy import orthogonalise
+from bci_helpers.models.redundancy import independent_columns, invert, orthogonalise
+from bci_helpers.models.sampling import effective_size, resample
+from bci_helpers.estimators.inputs import TreatmentModel, apply, check_estimable, counterfactuals, read_fits, require_fit, drawn_sums, weigh_evidence
+from bci_helpers.estimators.correction import augmented
+from bci_helpers.estimators.refit import OutcomeRegression, Refit, Refitted, Regression, Resampler, differences, fixed_design, refuse_swamped, require_regression
 
 DRAWS = 2000
 MAX_GAP = 0.01  # the imbalance, in SDs, above which a balancing problem counts as unsolved
@@ -50,13 +53,13 @@ def balanced_bootstrap(
     balance: bool = True,
     draws: int = DRAWS,
     population: bool = True,
-    by: str | None = None,
+    by: str | list[str] | None = None,
     control: Any = None,
     treated: Any = None,
     cluster: str | None = None,
     weights: str | None = None,
     seed: Any = None,
-) -> Effects:
+) -> Answer:
     r"""Refit both models under Dirichlet weights, with weights that balance the covariates.
 
     For each draw :math:`\xi`, each arm's weights :math:`\xi_i \{1 + \exp(-x_i'a)\}` are solved so
@@ -104,8 +107,16 @@ def balanced_bootstrap(
     for role, fit in {"outcome": outcome, "propensity": propensity}.items():
         require_fit(fit, role)
         require_regression(fit, "balanced_bootstrap", logit_only=fit is propensity and not balance)
-    request = read_request(
+
+    def estimator(study: Study, estimand: Estimand, outcome: Fit, propensity: Fit) -> Analysis:
+        central = TreatmentModel(propensity, study.arm.values).central()
+        check_overlap(study, estimand, central)
+        method = balance_and_refit if balance else augment_and_refit
+        return method(study, estimand, outcome.problem, outcome.scale, propensity.problem, central)
+
+    return apply(
         "balanced_bootstrap",
+        estimator,
         outcome,
         propensity,
         estimand=estimand,
@@ -116,30 +127,16 @@ def balanced_bootstrap(
         treated=treated,
         cluster=cluster,
         weights=weights,
+        draws=draws,
+        seed=seed,
     )
-    study, seeds = request.study, entropy(seed, "balanced_bootstrap", outcome, propensity)
-    central = Propensity(propensity, study.arm.values).central()
-    method, findings = balance_and_refit if balance else augment_and_refit, []
-    for each in request.estimands:
-        check_overlap(study, each, central)
-        models = outcome.problem, outcome.scale, propensity.problem
-        findings.append(method(study, each, *models, central, draws, seeds))
-    return to_effects(study, findings, one_arm=request.one_arm)
 
 
 def balance_and_refit(
-    study: Study,
-    estimand: Estimand,
-    outcome: Problem,
-    link: str,
-    propensity: Problem,
-    log_probabilities: Array,
-    draws: int,
-    seed: Any,
-) -> Finding:
-    """Run the balanced bootstrap. ``log_probabilities`` serve only to describe the overlap."""
-    refit = balanced_refit(study, estimand, outcome, link, propensity)
-    resampler = Resampler(study, estimand, refit, seed)
+    study: Study, estimand: Estimand, outcome: Problem, link: str, propensity: Problem, log_scores: Array
+) -> Analysis:
+    """Run the balanced bootstrap. The log propensity scores serve only to describe the overlap."""
+    resampler = Resampler(study, estimand, balanced_refit(study, estimand, outcome, link, propensity))
     weights = resampler.whole.weights[0]
 
     def require_balance(imbalance: Array, tolerated: float) -> None:
@@ -156,57 +153,47 @@ def balance_and_refit(
     check_collapse(study, estimand, weights)
     pilot, first_gaps = resampler.draw(0, PILOT_DRAWS)
     require_balance(first_gaps, 3 * MAX_UNBALANCED_SHARE)
-    rest, other_gaps = resampler.draw(PILOT_DRAWS, draws)
-    imbalance = np.concatenate([first_gaps, other_gaps])
+    rest, other_gaps = resampler.draw(PILOT_DRAWS, study.bootstrap.draws)
+    imbalance, sums = np.concatenate([first_gaps, other_gaps]), np.concatenate([pilot, rest])
     require_balance(imbalance, MAX_UNBALANCED_SHARE)
-
-    sums = Sums(*np.concatenate([pilot, rest], axis=1))
-    refuse_swamped(sums.augmented())
-    means, stretch = resampler.stabilise(sums)
-    return Finding(
+    refuse_swamped(differences(sums))
+    score = resampler.with_jackknife(sums)
+    return Analysis(
+        study,
         estimand,
-        Draws(means),
+        score,
         "balanced bootstrap",
-        balance=measure(study, estimand, log_probabilities, weights),
+        balance=measure_balance(study, estimand, log_scores, weights),
         diagnostics={
-            "stretch": float(stretch.max()),
+            "stretch": float(np.max(score.information.inflation)),
             "unbalanced_draws": int(np.sum(imbalance > MAX_GAP)),
         },
     )
 
 
 def augment_and_refit(
-    study: Study,
-    estimand: Estimand,
-    outcome: Problem,
-    link: str,
-    propensity: Problem,
-    log_probabilities: Array,
-    draws: int,
-    seed: Any,
-) -> Finding:
+    study: Study, estimand: Estimand, outcome: Problem, link: str, propensity: Problem, log_scores: Array
+) -> Analysis:
     """Run the bootstrap of Saarela, Belzile and Stephens."""
     if study.shape[1] > 2 or not study.observed.all():
         raise ValueError("balance=False cannot take three or more arms, or missing=.")
-    weights = study.weight.values * estimand.held_weights(study.arm.values, log_probabilities)
+    weights = study.weight.values * estimand.held_weights(study.arm.values, log_scores)
     check_collapse(study, estimand, weights)
     refit = pooled_refit(study, estimand, outcome, link, fixed_design(propensity))
-    sums, _ = Resampler(study, estimand, refit, seed).draw(0, draws)
-    refuse_swamped(sums.augmented())
-    balance = measure(study, estimand, log_probabilities, weights)
-    return Finding(estimand, Draws(sums.augmented()), "Bayesian bootstrap", balance=balance)
+    means = augmented(Resampler(study, estimand, refit).draw(0, study.bootstrap.draws)[0])
+    refuse_swamped(np.diff(means))
+    balance = measure_balance(study, estimand, log_scores, weights)
+    return Analysis(study, estimand, means, "Bayesian bootstrap", balance=balance)
 
 
-def standardise_and_refit(
-    study: Study, estimand: Estimand, outcome: Problem, link: str, draws: int, seed: Any
-) -> Finding:
+def standardise_and_refit(study: Study, estimand: Estimand, outcome: Problem, link: str) -> Analysis:
     """Run g-computation under the bootstrap, which honours clusters and sampling weights."""
-    resampler = Resampler(study, estimand, pooled_refit(study, estimand, outcome, link), seed)
-    means, _ = resampler.stabilise(resampler.draw(0, draws)[0])
+    resampler = Resampler(study, estimand, pooled_refit(study, estimand, outcome, link))
+    sums, _ = resampler.draw(0, min(study.bootstrap.draws, DRAWS))
     method = "g-computation with a Bayesian bootstrap"
     if study.group.given and not outcome.design.interacts(study.arm.name, study.group.name):
         method += ", plus each subgroup's mean residual in each arm"
-    return Finding(estimand, Draws(means), method)
+    return Analysis(study, estimand, resampler.with_jackknife(sums), method)
 
 
 def balanced_refit(
@@ -226,15 +213,15 @@ def balanced_refit(
         means, weights, imbalance = [], np.zeros_like(xi), np.zeros(len(xi))
         target = share @ covariates
         for rows, tilt, matrix, regression in parts:
-            # A row of the target population stands for itself. It also stands in, by a weight of
+            # A row of the target population stands for itself. It also stands, by a weight of
             # exp(x'a), for the part of the target that was not observed in its arm.
             own = xi[:, rows]
             final = own * inside[rows]
             if tilt is not None:
                 unseen = target - final @ tilt.matrix
-                stand_in = own * tilt.cumulant(tilt.solve(own, unseen) @ tilt.matrix.T)[1]
-                gap = np.abs(stand_in @ tilt.matrix - unseen).max(axis=1) / share.sum(axis=1)
-                final, imbalance = final + stand_in, np.maximum(imbalance, gap)
+                on_behalf = own * tilt.cumulant(tilt.solve(own, unseen) @ tilt.matrix.T)[1]
+                gap = np.abs(on_behalf @ tilt.matrix - unseen).max(axis=1) / share.sum(axis=1)
+                final, imbalance = final + on_behalf, np.maximum(imbalance, gap)
             weights[:, rows] = final
             means += regression.predict(weights, matrix)
         return Refitted(means, weights, imbalance)

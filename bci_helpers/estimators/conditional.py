@@ -17,7 +17,7 @@ from bci_helpers.core.blocks import Array, serial_blas, stack_blocks
 from bci_helpers.core.study import Study
 from bci_helpers.learners.columns import rounded
 from bci_helpers.learners.smooth import Smooth
-from bci_helpers.learners.stack import UNSEEN_ERROR, Outcomes
+from bci_helpers.learners.stack import UNSEEN_ERROR, Predictions
 from bci_helpers.learners.steps import Steps
 from bci_helpers.learners.task import FOLDS, Task
 
@@ -30,7 +30,7 @@ class Readings(NamedTuple):
 
     values: Array
     weights: Array  # zero for a row that says nothing
-    stack: Outcomes
+    stack: Predictions
     contrast: Array  # turns the stack's predictions for all arms into the effect
 
 
@@ -84,7 +84,7 @@ class Conditional:
             rounded(readings.values / unit),
             readings.stack.means @ readings.contrast / unit,
         )
-        folds = study.folds(FOLDS)
+        folds = study.folds
         task = Task(columns, [], study.arm.values, y, weights, folds, "identity")
         noise = max(np.mean(weights * (y - stacked) ** 2) / weights.mean(), 1e-9)
         noise *= _design_effect(study, weights * (y - stacked))

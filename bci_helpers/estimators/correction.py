@@ -1,32 +1,41 @@
 """The one-step correction, which makes any pair of models doubly robust."""
 
-from dataclasses import replace
-from math import ceil
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from math import ceil, isfinite
+from numbers import Real
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
+from scipy import sparse
+from scipy.special import softmax
 
-from bci_helpers.core.blocks import Array, Block
-from bci_helpers.core.estimand import Estimand
-from bci_helpers.core.score import drawn_sums, held_sums
-from bci_helpers.core.seeds import entropy
-from bci_helpers.core.stabilise import Evidence, stabilised_means
-from bci_helpers.core.study import Study
-from bci_helpers.diagnostics.balance import check_collapse, measure
-from bci_helpers.diagnostics.overlap import check_overlap
-from bci_helpers.estimators.findings import Draws, Effects, Finding, to_effects
-from bci_helpers.estimators.inputs import (
-    Propensity,
-    check_estimable,
-    counterfactuals,
-    read_request,
-    require_fit,
-)
-from bci_helpers.learners.nuisance import dropout_weights
-from bci_helpers.learners.stack import Chances, Outcomes
-from bci_helpers.models.base import Fit
+from bci_helpers.assemble import Answer, Call
+from bci_helpers.core import tables
+from bci_helpers.core.blocks import Array, Block, stack_blocks, sum_blocks
+from bci_helpers.core.overlap import Balance, check_collapse, check_overlap, measure_balance, standardised
+from bci_helpers.core.posterior import Information, Score, as_sums, averages
+from bci_helpers.core.progress import progress_bar
+from bci_helpers.core.question import Estimand, read_estimands, take_contrast
+from bci_helpers.core.sample import Bootstrap, Column, entropy
+from bci_helpers.core.study import Study, read_study, read_subgroups, are_counts, is_skewed
+from bci_helpers.core.wald import Estimates
+from bci_helpers.designs import nuisances
+from bci_helpers.designs.analysis import Analysis, Model
+from bci_helpers.designs.arms import arm_sums, by_arm
+from bci_helpers.effect import Effect
+from bci_helpers.errors import MAX_LEVELS, BalanceError, CollapseError, OverlapError, TableError, check_draws, choose, listing
+from bci_helpers.models.base import DESCRIPTION, Fit, LinearFit, check_same_rows, describe
+from bci_helpers.models.families.links import CUMULANTS, INVERSE_LINKS
+from bci_helpers.models.logistic import Logistic
+from bci_helpers.models.newton import minimise
+from bci_helpers.models.problem import Problem
+from bci_helpers.models.redundancy import independent_columns, invert, orthogonalise
+from bci_helpers.models.sampling import effective_size, resample
+from bci_helpers.estimators.inputs import TreatmentModel, apply, check_estimable, counterfactuals, read_fits, require_fit, drawn_sums, weigh_evidence
 
-STACKED = "cross-fitted stack with a one-step correction"
 MIN_DRAWS = 4000  # a shorter posterior is reused under fresh bootstrap weights
 
 
@@ -39,13 +48,13 @@ def one_step(
     hold_propensity: bool = False,
     stabilise: bool = True,
     population: bool = True,
-    by: str | None = None,
+    by: str | list[str] | None = None,
     control: Any = None,
     treated: Any = None,
     cluster: str | None = None,
     weights: str | None = None,
     seed: Any = None,
-) -> Effects:
+) -> Answer:
     r"""Correct each posterior draw by its influence function (Yiu et al., 2025).
 
     With flat Dirichlet weights :math:`\xi`, a draw of the ATE is
@@ -70,8 +79,8 @@ def one_step(
         Use the propensity's central estimate in every draw. This variant is ours. It removes the
         noise that an uncertain propensity adds to the weights.
     stabilise : bool
-        Apply our three repairs for small samples: normalised weights on the outcome's own scale,
-        half a row of prior data in each arm (for a risk, half an event and half a non-event), and
+        Apply our three corrections for small samples: normalised weights on the outcome's own
+        scale, the Jeffreys prior in each arm (for a risk, half an event and half a non-event), and
         Student's t tails. False gives the formula above exactly, which is too sure of itself when
         events or clusters are few.
     population, by, control, treated, cluster, weights
@@ -93,8 +102,14 @@ def one_step(
     """
     require_fit(outcome, "outcome")
     require_fit(propensity, "propensity")
-    request = read_request(
+
+    def estimator(study: Study, estimand: Estimand, outcome: Fit, propensity: Fit) -> Analysis:
+        model = TreatmentModel(propensity, study.arm.values)
+        return correct_posterior(study, estimand, outcome, model, hold_propensity, stabilise)
+
+    return apply(
         "one_step",
+        estimator,
         outcome,
         propensity,
         estimand=estimand,
@@ -105,135 +120,73 @@ def one_step(
         treated=treated,
         cluster=cluster,
         weights=weights,
+        seed=seed,
     )
-    study, seeds = request.study, entropy(seed, "one_step", outcome, propensity)
-    model = Propensity(propensity, study.arm.values)
-    findings = [
-        correct_posterior(study, each, outcome, model, seeds, hold_propensity, stabilise)
-        for each in request.estimands
-    ]
-    return to_effects(study, findings, one_arm=request.one_arm)
 
 
 def correct_posterior(
     study: Study,
     estimand: Estimand,
     outcome: Fit,
-    propensity: Propensity,
-    seed: Any,
+    propensity: TreatmentModel | Array,
     hold_propensity: bool = False,
     stabilise: bool = True,
-) -> Finding:
-    """Score every draw of the outcome model."""
-    central, followed = propensity.central(), dropout_weights(study)
-    check_overlap(study, estimand, central, propensity.fit.overfits)
+) -> Analysis:
+    """Score every draw of the outcome model, given a model of the treatment or its log scores."""
+    arm, sampling, size = study.arm.values, study.weight.values, outcome.n_draws
+    if isinstance(propensity, TreatmentModel):
+        central = propensity.central()
+        check_overlap(study, estimand, central, propensity.fit.overfits)
+        weights = _held(estimand, arm, propensity.central(by_chain=True), size)
+        if not hold_propensity:
+            weights = propensity.paired(size, study.bootstrap.stream("pairs")).weights(estimand)
+    else:
+        central, weights = propensity, _held(estimand, arm, propensity[:, None], size)
     check_estimable(outcome.problem, study, estimand)
-    final = study.weight.values * followed * estimand.held_weights(study.arm.values, central)
+    observed = sampling * nuisances.learn_dropout(study, quick=True)[0]
+    final = observed * estimand.held_weights(arm, central)
     check_collapse(study, estimand, final)
-
-    rng, size = np.random.default_rng(seed), outcome.n_draws
-    if hold_propensity:
-        weights = _held_by_chain(propensity, estimand, size)
-    else:
-        weights = propensity.paired(size, rng).weights(estimand)
     means = [outcome.mean(each) for each in counterfactuals(outcome.problem, study, estimand.arms)]
-    repeats = ceil(MIN_DRAWS / size)
-    sums, fitted = drawn_sums(
-        study, estimand, means, weights, followed, study.bootstrap(rng), size, repeats
-    )
-    if stabilise:
-        values = stabilised_means(sums, Evidence.weigh(study, estimand, final, fitted), rng)
-    else:
-        values = sums.augmented()
-    return Finding(
+    repeats, time = ceil(MIN_DRAWS / size), nuisances.expected_time(study)
+    fitted = np.zeros(len(study))  # each row's mean prediction, gathered along the way
+
+    def repeated(values: Array) -> Array:
+        return values if 1 in (repeats, values.shape[1]) else np.repeat(values, repeats, axis=1)
+
+    def terms(rows: Array, xi: Array) -> Array:
+        predictions, weight = [mean(rows) for mean in means], repeated(weights(rows))
+        fitted[rows] = np.select(
+            [arm[rows] == each for each in estimand.arms], [x.mean(axis=1) for x in predictions]
+        )
+        share = sampling[rows, None] * estimand.share(arm[rows], weight)
+        share, weight = xi * share if estimand.population else share, weight * observed[rows, None]
+        return drawn_sums(study, estimand, time, rows, share, xi * weight, [*map(repeated, predictions)])
+
+    sums = study.bootstrap.sum_rows(terms, size * repeats)
+    score = Score(sums, weigh_evidence(study, estimand, final, fitted), resampled=True)
+    return Analysis(
+        study,
         estimand,
-        Draws(values, outcome.check),
+        score if stabilise else augmented(sums),
         "stabilised " * stabilise + "one-step correction" + ", propensity held" * hold_propensity,
-        balance=measure(study, estimand, central, final),
+        balance=measure_balance(study, estimand, central, final),
+        check=outcome.check,
     )
 
 
-def correct_predictions(
-    study: Study,
-    estimand: Estimand,
-    outcomes: Outcomes,
-    chances: Chances,
-    followed: Array,
-    draws: int,
-    seed: Any,
-) -> Finding:
-    """Score cross-fitted predictions, and add the learners' disagreement about the result."""
-    share, final = row_weights(study, estimand, chances, followed)
-    check_collapse(study, estimand, final)
-    return Finding(
-        estimand,
-        Draws(corrected_means(study, estimand, outcomes, share, final, draws, seed)),
-        STACKED,
-        balance=measure(study, estimand, chances.raw, final),
-    )
+def augmented(sums: Array) -> Array:
+    """Return the textbook augmented estimator, whose weights are not normalised."""
+    outcome, time = np.moveaxis([1, 1, -1] @ sums, -1, 0)
+    return outcome / time
 
 
-def row_weights(
-    study: Study, estimand: Estimand, chances: Chances, followed: Array | float = 1.0
-) -> tuple[Array, Array]:
-    """Return each row's weight in the target population, and as an observation of its arm."""
-    arm, sampling = study.arm.values, study.weight.values
-    weights = estimand.held_weights(arm, chances.for_weights(estimand))
-    return sampling * estimand.share(arm, weights), sampling * followed * weights
-
-
-def corrected_means(
-    study: Study,
-    estimand: Estimand,
-    outcomes: Outcomes,
-    share: Array,
-    final: Array,
-    draws: int,
-    seed: Any,
-) -> Array:
-    """Return draws × subgroups × arms of the corrected means.
-
-    The draws are centred where the refitted learners put the estimate. Out of fold, one extreme
-    row cannot be predicted, and its weighted residual can swamp the rest. The spread still comes
-    from out-of-fold residuals, since the refit's own are too small, and the gap between the two
-    estimates counts as one more disagreement.
-    """
-    evidence, doubts = take_stock(study, estimand, outcomes, share, final)
-    rng = np.random.default_rng(seed)
-    sums = held_sums(study, estimand, outcomes.means, share, final, study.bootstrap(rng), draws)
-    held_out, refitted = (
-        evidence.adjustment(held_sums(study, estimand, each, share, final))
-        for each in (outcomes.means, outcomes.refitted)
-    )
-    shift = refitted - held_out
-    return stabilised_means(sums, evidence, rng, [*doubts, shift], shift)
-
-
-def take_stock(
-    study: Study, estimand: Estimand, outcomes: Outcomes, share: Array, final: Array
-) -> tuple[Evidence, list[Array]]:
-    """Weigh the residuals, and find how far each rival learner would move the corrected means."""
-    arm = study.arm.values
-    # The prior row moves the draws' centre, so its residual is one of the refit's.
-    evidence = Evidence.weigh(study, estimand, final, outcomes.refitted[np.arange(len(arm)), arm])
-    if outcomes.shares and study.assigned_by_cluster:
-        # A cluster's residual from the other folds is larger than its residual from its own arm's
-        # mean, by about what the bootstrap falls short.
-        evidence = replace(evidence, inflation=np.ones_like(evidence.inflation))
-
-    def adjustment(means: Array) -> Array:
-        return evidence.adjustment(held_sums(study, estimand, means, share, final))
-
-    return evidence, outcomes.doubts(adjustment)
-
-
-def _held_by_chain(propensity: Propensity, estimand: Estimand, draws: int) -> Block:
-    """Hold the weights at the propensity's central estimate.
+def _held(estimand: Estimand, arm: Array, by_chain: Array, draws: int) -> Block:
+    """Hold the weights at the central log propensity scores, which are rows × chains × arms.
 
     Each chain of trees has its own, and lends it to an equal run of the outcome model's draws. So
     the spread between those runs measures the Monte Carlo error of both models.
     """
-    chains = np.moveaxis(propensity.central(by_chain=True), 1, 0)
-    held = np.column_stack([estimand.held_weights(propensity.arm, each) for each in chains])
+    chains = np.moveaxis(by_chain, 1, 0)
+    held = np.column_stack([estimand.held_weights(arm, each) for each in chains])
     chain_of_draw = np.arange(draws) * len(chains) // draws if len(chains) > 1 else [0]
     return lambda rows: held[rows][:, chain_of_draw]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bci_helpers.core.blocks import Array
-from bci_helpers.core.estimand import take_contrast
+from bci_helpers.core.question import take_contrast
 from bci_helpers.core.intervals import ArmLimits, Wald
 from bci_helpers.core.stabilise import Evidence
 

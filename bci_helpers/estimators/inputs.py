@@ -1,26 +1,42 @@
 """Reading fits as an outcome model and a propensity model, and the study behind them."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property, partial
+from math import ceil, isfinite
+from numbers import Real
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
+from scipy.special import softmax
 
+from bci_helpers.assemble import Answer, Call, keys
 from bci_helpers.core import tables
-from bci_helpers.core.blocks import Array, Block
-from bci_helpers.core.estimand import Estimand, read_estimands
-from bci_helpers.core.limits import MAX_LEVELS
-from bci_helpers.core.study import Column, Study, allows_gaps, read_study
-from bci_helpers.errors import OverlapError, TableError, choose, listing
-from bci_helpers.estimators.methods import check_request
-from bci_helpers.learners.nuisance import with_expected_exposure
-from bci_helpers.models.base import Fit, check_same_rows
+from bci_helpers.core.blocks import Array, Block, stack_blocks, sum_blocks
+from bci_helpers.core.overlap import Balance, check_collapse, check_overlap, measure_balance, standardised
+from bci_helpers.core.posterior import Information, Score, as_sums, averages
+from bci_helpers.core.progress import progress_bar
+from bci_helpers.core.question import Estimand, read_estimands, take_contrast
+from bci_helpers.core.sample import Bootstrap, Column, entropy
+from bci_helpers.core.study import Study, read_study, read_subgroups, are_counts, is_skewed
+from bci_helpers.core.wald import Estimates
+from bci_helpers.designs import nuisances
+from bci_helpers.designs.analysis import Analysis, Model
+from bci_helpers.designs.arms import arm_sums, by_arm
+from bci_helpers.effect import Effect
+from bci_helpers.errors import MAX_LEVELS, BalanceError, CollapseError, OverlapError, TableError, check_draws, choose, listing
+from bci_helpers.models.base import DESCRIPTION, Fit, LinearFit, check_same_rows, describe
+from bci_helpers.models.families.links import CUMULANTS, INVERSE_LINKS
+from bci_helpers.models.logistic import Logistic
+from bci_helpers.models.newton import minimise
 from bci_helpers.models.problem import Problem
-
+from bci_helpers.models.redundancy import independent_columns, invert, orthogonalise
+from bci_helpers.models.sampling import effective_size, resample
 
 @dataclass(frozen=True, eq=False)
-class Propensity:
+class TreatmentModel:
     """A fit read as a model of the treatment."""
 
     fit: Fit
@@ -51,107 +67,90 @@ class Propensity:
 
         return block
 
-    def paired(self, draws: int, rng: np.random.Generator) -> "Propensity":
+    def paired(self, draws: int, rng: np.random.Generator) -> "TreatmentModel":
         """Shuffle to ``draws`` draws, independent of an outcome model's even under one seed."""
         order = np.resize(rng.permutation(self.fit.n_draws), draws)
         return replace(self, fit=self.fit.select(order))
 
 
-@dataclass(frozen=True, eq=False)
-class Request:
-    """A study, and what is asked of it."""
-
-    study: Study
-    estimands: list[Estimand]
-    one_arm: bool
-
-
-def read_request(
+def apply(
     method: str,
+    estimator: Callable[..., Analysis],
     outcome: Fit | Hashable,
     treatment: Fit | Hashable,
     *,
     estimand: str,
     contrast: str,
-    population: bool,
+    population: bool = True,
+    by: Any = None,
+    extrapolate: bool = False,
+    draws: int = 0,
+    seed: Any = None,
+    **roles: Any,
+) -> Answer:
+    """Call ``estimator(study, estimand, *fits)`` for an outcome and a treatment, or their fits."""
+    fits = [each for each in (outcome, treatment) if isinstance(each, Fit)]
+    study, chosen = read_fits(outcome, treatment, contrast, **roles)
+    bootstrap = Bootstrap.over(study.cluster.values, draws, entropy(seed, method, *fits))
+    names = {"treatment": study.arm.name, "outcome": study.outcome.name}
+    factors = [read_subgroups(study.table, name, **names) for name in tables.as_list(by)]
+    studies = [replace(study, group=each, bootstrap=bootstrap) for each in factors or [study.group]]
+    estimands = read_estimands(studies[0], method, estimand, contrast, population, chosen)
+
+    def analyse(studies: Sequence[Study]) -> list[list[Analysis]]:
+        analyses = []
+        for study in studies:
+            for arm in () if extrapolate else {arm for each in estimands for arm in each.arms}:
+                study.check_arm(arm)
+            rows = study.position.values
+            kept = [replace(x, problem=x.problem.take(rows)) for x in fits] if study.left_out else fits
+            analyses += [estimator(study, each, *kept) for each in estimands]
+        return [analyses]
+
+    return Call(analyse, keys(None, chosen is None, by)).answer(studies)
+
+
+def read_fits(
+    outcome: Fit | Hashable,
+    treatment: Fit | Hashable,
+    contrast: str = "difference",
+    *,
     treated: Any = None,
     control: Any = None,
     exposure: Hashable = None,
     missing: str | None = None,
     weights: Hashable = None,
-    extrapolate: bool = False,
-    **roles: Hashable,
-) -> Request:
-    """Read the study behind an outcome and a treatment, each given as a fit or as a column."""
+    cluster: Hashable = None,
+) -> tuple[Study, int | None]:
+    """Read the study behind an outcome and a treatment, and which one arm is to be compared."""
     fits = [each for each in (outcome, treatment) if isinstance(each, Fit)]
-    problems = [each.problem for each in fits]
-    table = problems[0].table
-    if isinstance(outcome, Fit) and isinstance(treatment, Fit):
-        _check_order(outcome.problem, treatment.problem)
+    first = fits[0].problem
     if isinstance(treatment, Fit):
+        if isinstance(outcome, Fit):
+            _check_order(first, treatment.problem)
+            check_same_rows(first.table, treatment, [first.response, *first.predictors])
         arms = modelled_arms(treatment, treated, control)
     else:
-        choose(treatment, problems[0].predictors, "treatment in the outcome model:")
-        arms = tables.read_arms(tables.column(table, treatment), treated, control)
-
+        choose(treatment, first.predictors, "treatment in the outcome model:")
+        arms = tables.read_arms(tables.column(first.table, treatment), treated, control)
     if isinstance(outcome, Fit):
-        problem = outcome.problem
-        if isinstance(treatment, Fit):
-            check_same_rows(table, treatment, [problem.response, *problem.predictors])
-            choose(arms.name, problem.predictors, "treatment in the outcome model:")
-        if problem.transformed and contrast != "difference":
-            raise ValueError(
-                f"A {contrast.replace('_', ' ')} of the means of {problem.response!r} is no ratio "
-                'of outcomes. Model the outcome itself (family="gamma" suits one that is skewed). '
-                "For a logged outcome, exp(difference) is the ratio of geometric means."
-            )
-        y = Column(problem.response, outcome_values(outcome))
-        if outcome.family == "ordinal":
-            if contrast != "difference":
-                raise ValueError(
-                    "Ordered levels have no zero, so a ratio of their means says nothing. Use a "
-                    "difference, or the risk of a level or higher, from the fit's at_least."
-                )
-            y = replace(y, name=f"{problem.response}'s mean level, 1 to {len(problem.levels)}")
-        time = Column(problem.exposure_name, problem.exposure)
+        choose(arms.name, first.predictors, "treatment in the outcome model:")
+        y, time = _modelled_outcome(outcome, contrast), Column(first.exposure_name, first.exposure)
     else:
-        named = {} if exposure is None else {"exposure": exposure}
-        tables.check_roles(problems[0].predictors, treatment=arms.name, outcome=outcome, **named)
-        values = tables.column(table, outcome)
-        y = Column(outcome, tables.read_numbers(values, "outcome", allows_gaps(missing)))
-        time = Column(exposure, tables.read_exposure(table, exposure, y.values))
-
-    covariates = fitted_covariates(fits, arms.name)
+        tables.check_roles(first.predictors, treatment=arms.name, outcome=outcome, exposure=exposure)
+        values = tables.column(first.table, outcome)
+        y = Column(outcome, tables.read_numbers(values, "outcome", tables.allows_gaps(missing)))
+        time = Column(exposure, tables.read_exposure(first.table, exposure, y.values))
     if weights is None:  # those that a model was fitted with
-        used = {each.weights_name for each in problems} - {None}
+        used = {each.problem.weights_name for each in fits} - {None}
         if len(used) > 1:
             raise ValueError(f"The fits have different weights, {listing(used)}. Give weights=.")
         weights = next(iter(used), None)
-    study = read_study(table, arms, y, covariates, time, weights=weights, **roles)
+    covariates = fitted_covariates(fits, arms.name)
+    study = read_study(first.table, arms, y, covariates, time, cluster=cluster, weights=weights)
     if isinstance(outcome, Fit) and outcome.scale == "log":
         study = replace(study, scale="log")
-    request = make_request(method, study, arms.chosen, estimand, contrast, population, extrapolate)
-    if method == "g_computation":  # which needs no residuals
-        return request
-    return replace(request, study=with_expected_exposure(study))
-
-
-def make_request(
-    method: str,
-    study: Study,
-    chosen: int | None,
-    estimand: str,
-    contrast: str,
-    population: bool,
-    extrapolate: bool = False,
-) -> Request:
-    """Check that the method can answer the question, and that the study has the rows for it."""
-    estimands = read_estimands(study, estimand, contrast, population, chosen)
-    for each in estimands:
-        check_request(method, study, each)
-        if not extrapolate:
-            study.check_arms(each.arms)
-    return Request(study, estimands, one_arm=chosen is not None)
+    return study, arms.chosen
 
 
 def fitted_covariates(fits: list[Fit], treatment: Hashable) -> pd.DataFrame:
@@ -166,14 +165,23 @@ def fitted_covariates(fits: list[Fit], treatment: Hashable) -> pd.DataFrame:
     return pd.DataFrame(columns, data.index, copy=False)
 
 
-def outcome_values(fit: Fit) -> Array:
+def _modelled_outcome(fit: Fit, contrast: str) -> Column:
     """Return the outcome on the scale of the fit's mean, which numbers ordered levels from 1."""
+    name, levels = fit.problem.response, fit.problem.levels
+    if fit.problem.transformed and contrast != "difference":
+        raise ValueError(
+            f"A {contrast.replace('_', ' ')} of the means of {name!r} is no ratio of outcomes. "
+            'Model the outcome itself (family="gamma" suits one that is skewed). For a logged '
+            "outcome, exp(difference) is the ratio of geometric means."
+        )
     if fit.family == "categorical":
         raise TableError(
-            f"The outcome {fit.problem.response!r} has unordered labels, and so no mean. Model "
-            'whether it takes one of them, or declare an order and use family="ordinal".'
+            f"The outcome {name!r} has unordered labels, and so no mean. Model whether it takes "
+            'one of them, or declare an order and use family="ordinal".'
         )
-    return fit.y
+    if fit.family == "ordinal":
+        return Column(f"{name}'s mean level, 1 to {len(levels)}", fit.y, levels)
+    return Column(name, fit.y)
 
 
 def counterfactuals(
@@ -234,3 +242,35 @@ def _shared_level(study: Study, arm: int, rows: Array) -> str:
         if len(absent) and values.nunique() <= MAX_LEVELS:
             return f" ({name!r} is {listing(absent.tolist())})"
     return ""
+
+
+def drawn_sums(
+    study: Study,
+    estimand: Estimand,
+    expected_time: Array,
+    rows: Array | slice,
+    share: Array,
+    weights: Array,
+    predictions: Sequence[Array],
+) -> Array:
+    """Return some rows' part of a score's sums, for models that differ in every draw.
+
+    The last three arguments are rows × draws, with the predictions under each of the arms.
+    """
+    membership = study.group.values[rows] == np.arange(study.groups)[:, None]
+
+    def total(factor: Array, values: Array) -> Array:
+        return (membership * factor) @ values
+
+    sums = []
+    for arm, predicted in zip(estimand.arms, predictions, strict=True):
+        columns = study.y[rows], study.time[rows], expected_time[rows, arm]
+        own = study.arm.values[rows] == arm
+        sums.append(arm_sums(total, columns, share, weights, predicted, predicted, own))
+    return np.transpose(sums, (4, 3, 0, 1, 2))
+
+
+def weigh_evidence(study: Study, estimand: Estimand, weights: Array, fitted: Array) -> Information:
+    """Take stock, from each row's final weight and its prediction under its own arm."""
+    in_arms = by_arm(study, estimand, weights)
+    return Information.weigh(study, estimand.scale(study), in_arms, study.y, study.time, fitted)

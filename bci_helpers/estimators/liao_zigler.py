@@ -1,23 +1,43 @@
 """Liao and Zigler's method: a weighted regression, averaged over the propensity's posterior."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from math import ceil, isfinite
+from numbers import Real
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
+from scipy import sparse
+from scipy.special import softmax
 
-from bci_helpers.core.blocks import Array, Block, sum_blocks
-from bci_helpers.core.estimand import Estimand
-from bci_helpers.core.seeds import entropy
-from bci_helpers.core.study import Study
-from bci_helpers.diagnostics.balance import check_collapse, measure
-from bci_helpers.diagnostics.overlap import check_overlap
-from bci_helpers.errors import choose
-from bci_helpers.estimators.findings import Draws, Effects, Finding, to_effects
-from bci_helpers.estimators.inputs import Propensity, read_request, require_fit
-from bci_helpers.models.base import Fit
+from bci_helpers.assemble import Answer, Call
+from bci_helpers.core import tables
+from bci_helpers.core.blocks import Array, Block, stack_blocks, sum_blocks
+from bci_helpers.core.overlap import Balance, check_collapse, check_overlap, measure_balance, standardised
+from bci_helpers.core.posterior import Information, Score, as_sums, averages
+from bci_helpers.core.progress import progress_bar
+from bci_helpers.core.question import Estimand, read_estimands, take_contrast
+from bci_helpers.core.sample import Bootstrap, Column, entropy
+from bci_helpers.core.study import Study, read_study, read_subgroups, are_counts, is_skewed
+from bci_helpers.core.wald import Estimates
+from bci_helpers.designs import nuisances
+from bci_helpers.designs.analysis import Analysis, Model
+from bci_helpers.designs.arms import arm_sums, by_arm
+from bci_helpers.effect import Effect
+from bci_helpers.errors import MAX_LEVELS, BalanceError, CollapseError, OverlapError, TableError, check_draws, choose, listing
+from bci_helpers.models.base import DESCRIPTION, Fit, LinearFit, check_same_rows, describe
+from bci_helpers.models.families.links import CUMULANTS, INVERSE_LINKS
+from bci_helpers.models.logistic import Logistic
+from bci_helpers.models.newton import minimise
+from bci_helpers.models.problem import Problem
+from bci_helpers.models.redundancy import independent_columns, invert, orthogonalise
+from bci_helpers.models.sampling import effective_size, resample
+from bci_helpers.estimators.inputs import TreatmentModel, apply, check_estimable, counterfactuals, read_fits, require_fit, drawn_sums, weigh_evidence
 
 STANDARD_ERRORS = ("least_squares", "sandwich")
-TOO_NARROW = 1.25  # a 95% interval that is too short by this factor covers 88% of the time
+
 
 
 def liao_zigler(
@@ -27,10 +47,10 @@ def liao_zigler(
     estimand: str = "ate",
     contrast: str = "difference",
     exposure: str | None = None,
-    by: str | None = None,
-    se: str | None = None,
+    by: str | list[str] | None = None,
+    se: str = "sandwich",
     seed: Any = None,
-) -> Effects:
+) -> Answer:
     r"""Average a weighted regression over the propensity's posterior (Liao & Zigler, 2020).
 
     Each propensity draw gives weights, a weighted least-squares estimate :math:`\hat\Delta_k` and
@@ -38,7 +58,7 @@ def liao_zigler(
     ``sd`` is :math:`\sqrt{\operatorname{mean}(s_k^2) + \operatorname{var}(\hat\Delta_k)}`.
     ``draws`` holds one draw from each weighted outcome posterior, under a flat prior.
 
-    The pooled SD is not the estimator's sampling error, and can be far above or below it.
+    The pooled SD is not the estimator's sampling error, and is usually well above it.
 
     Parameters
     ----------
@@ -48,11 +68,10 @@ def liao_zigler(
         As for `iptw`.
     contrast : {"difference"}
         The outcome step is a linear regression, so there are no ratios.
-    se : {"least_squares", "sandwich"}, optional
-        How each :math:`s_k` is computed. Least squares reads the weights as precisions, which
-        makes it much too small when an arm is small or its weights are uneven. It is the default
-        only for the ATE, where it reproduces Heiss (2021), and the report says when the sandwich
-        would be much wider. Every other estimand takes the sandwich by default.
+    se : {"sandwich", "least_squares"}
+        How each :math:`s_k` is computed. The sandwich's draws get the small-sample corrections of
+        `one_step`. Least squares is the published form, and reproduces Heiss (2021). It reads the
+        weights as precisions, which makes it much too small when an arm is small or noisy.
     seed : int, optional
         By default it follows from the fit's seed.
 
@@ -63,51 +82,62 @@ def liao_zigler(
         ``estimates`` and ``standard_errors``.
     """
     require_fit(propensity, "propensity")
-    if se is not None:
-        choose(se, STANDARD_ERRORS, "standard error")
+    choose(se, STANDARD_ERRORS, "standard error")
     if len(propensity.problem.levels) > 2:
         raise ValueError("liao_zigler cannot take three or more arms. Use iptw or one_step.")
-    question: dict[str, Any] = {"estimand": estimand, "contrast": contrast, "population": True}
-    request = read_request("liao_zigler", outcome, propensity, **question, exposure=exposure, by=by)
-    study, seeds = request.study, entropy(seed, "liao_zigler", propensity)
-    model = Propensity(propensity, study.arm.values)
-    findings = [average_over_designs(study, each, model, seeds, se) for each in request.estimands]
-    return to_effects(study, findings, one_arm=request.one_arm)
-
-
-def average_over_designs(
-    study: Study, estimand: Estimand, propensity: Propensity, seed: Any, se: str | None = None
-) -> Finding:
-    """Run one weighted regression for each draw of the propensity."""
-    central = propensity.central()
-    check_overlap(study, estimand, central, propensity.fit.overfits)
-    held = estimand.held_weights(study.arm.values, central)
-    check_collapse(study, estimand, held)
-    means, by_kind = weighted_means(study, propensity.weights(estimand), propensity.fit.n_draws)
-    variances = by_kind[se or ("least_squares" if estimand.name == "ate" else "sandwich")]
-    rng, freedom = np.random.default_rng(seed), len(study) - 2 * study.shape[0]
-    stretch = np.sqrt(freedom / rng.chisquare(freedom, (len(means), 1, 1)))
-    draws = means + np.sqrt(variances) * rng.standard_normal(means.shape) * stretch
-    return Finding(
-        estimand,
-        RubinsRules(draws, estimates=means, variances=variances),
-        "Liao-Zigler",
-        balance=measure(study, estimand, central, held),
-        caution=_caution(means, variances, by_kind["sandwich"]),
+    return apply(
+        "liao_zigler",
+        partial(average_over_designs, se=se),
+        outcome,
+        propensity,
+        estimand=estimand,
+        contrast=contrast,
+        exposure=exposure,
+        by=by,
+        seed=seed,
     )
 
 
-def _caution(means: Array, variances: Array, sandwich: Array) -> str:
-    """Say how to read the SD, and whether least squares has made it much too small."""
-    between = np.var(means[..., 1] - means[..., 0], axis=0)
-    reported, robust = (each.sum(axis=2).mean(axis=0) + between for each in (variances, sandwich))
-    caution = "This SD is not the sampling error, and can be far above or below it."
-    if np.any(robust > TOO_NARROW**2 * reported):
-        caution += (
-            " Here least squares understates the error within each regression. Use "
-            'liao_zigler(..., se="sandwich").'
-        )
-    return caution
+def average_over_designs(
+    study: Study, estimand: Estimand, propensity: Fit, se: str = "sandwich"
+) -> Analysis:
+    """Run one weighted regression for each draw of the propensity."""
+    model = TreatmentModel(propensity, study.arm.values)
+    central = model.central()
+    check_overlap(study, estimand, central, propensity.overfits)
+    held = estimand.held_weights(study.arm.values, central)
+    check_collapse(study, estimand, held)
+    means, by_kind = weighted_means(study, model.weights(estimand), propensity.n_draws)
+    variances, rng = by_kind[se], study.bootstrap.stream("regressions")
+    sums = as_sums(means + np.sqrt(variances) * rng.standard_normal(means.shape))
+    information = Information(np.full((study.groups, 1), len(study) - 2 * study.groups))
+    if se == "sandwich":
+        information = weigh_evidence(study, estimand, held, means.mean(axis=0).ravel()[study.cell])
+
+    def rubins_rules(group: int, _: int) -> dict[str, Any]:
+        estimates = means[:, group, 1] - means[:, group, 0]
+        errors = np.sqrt(variances[:, group].sum(axis=1))
+        within, between = np.mean(errors**2), estimates.var(ddof=1)
+        diagnostics = {
+            "within_sd": float(np.sqrt(within)),
+            "between_sd": float(np.sqrt(between)),
+            "mean_se": float(errors.mean()),
+            "estimates": estimates,
+            "standard_errors": errors,
+        }
+        mean, sd = float(estimates.mean()), float(np.sqrt(within + between))
+        return {"mean": mean, "sd": sd, "by_median": False, "diagnostics": diagnostics}
+
+    return Analysis(
+        study,
+        estimand,
+        Score(sums, information, resampled=True),
+        "Liao-Zigler",
+        balance=measure_balance(study, estimand, central, held),
+        caution="This SD is not the sampling error, and can be far above it."
+        + " With least-squares errors it can also be far below." * (se != "sandwich"),
+        fields=rubins_rules,
+    )
 
 
 def weighted_means(study: Study, weights: Block, draws: int) -> tuple[Array, dict[str, Array]]:
@@ -117,8 +147,8 @@ def weighted_means(study: Study, weights: Block, draws: int) -> tuple[Array, dic
     exposure, the outcome is a row's rate and its weight is multiplied by its time at risk.
     """
     time, cell, cells = study.time, study.cell, np.arange(np.prod(study.shape))[:, None]
-    origin = study.y.mean()  # centring keeps the sums of squares accurate
-    powers = time * (study.y / time - origin) ** np.arange(3)[:, None, None]
+    origin = study.y.sum() / time.sum()  # centring keeps the sums of squares accurate
+    powers = time * (study.y / time.clip(1e-300) - origin) ** np.arange(3)[:, None, None]
 
     def block(rows: slice) -> Array:
         """Sum 1, y and y² in each cell, under the weights and under their squares."""
@@ -140,28 +170,3 @@ def weighted_means(study: Study, weights: Block, draws: int) -> tuple[Array, dic
         "sandwich": residual_squares(squared) / total**2,
     }
     return origin + means, variances
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class RubinsRules(Draws):
-    """Draws whose mean and SD are pooled from the regressions, and not read from the draws."""
-
-    estimates: Array
-    variances: Array
-
-    def compare(self, contrast: str, group: int, column: int) -> dict[str, Any]:
-        estimates = self.estimates[:, group, 1] - self.estimates[:, group, 0]
-        errors = np.sqrt(self.variances[:, group].sum(axis=1))
-        within, between = np.mean(errors**2), estimates.var(ddof=1)
-        return {
-            "mean": float(estimates.mean()),
-            "sd": float(np.sqrt(within + between)),
-            "draws": self.values[:, group, 1] - self.values[:, group, 0],
-            "diagnostics": {
-                "within_sd": float(np.sqrt(within)),
-                "between_sd": float(np.sqrt(between)),
-                "mean_se": float(errors.mean()),
-                "estimates": estimates,
-                "standard_errors": errors,
-            },
-        }

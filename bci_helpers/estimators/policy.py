@@ -101,7 +101,7 @@ def value_draws(
     ``by_fold`` has each row's effect as learnt without each fold. ``scores`` are the rows' doubly
     robust scores, whose mean over any set of rows is that set's effect.
     """
-    folds, rng = study.folds(FOLDS), np.random.default_rng(seed)
+    folds, rng = study.folds, np.random.default_rng(seed)
     choices = np.column_stack([rule.shares(each, weights) for each in by_fold.T])
     treat, net = choices[np.arange(len(folds)), folds], rule.sign * scores - rule.cost
     # Each fold is compared with its own rule's share, or a fold's luck would count as targeting.

@@ -2,20 +2,24 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import uuid4
 
 import numpy as np
 from scipy.special import softmax
 
 from bci_helpers.core.blocks import Array
-from bci_helpers.core.seeds import entropy
-from bci_helpers.effect import Effect
+from bci_helpers.core.posterior import LINKS
+from bci_helpers.core.question import CONTRASTS, link_slope
+from bci_helpers.core.sample import entropy
+from bci_helpers.effect import Effect, Effects
 from bci_helpers.result import summarise
 
 MIN_GROUPS = 3
 DRAWS = 4000
 GRID = 400  # values of the spread between groups
+TRUSTED_EVENTS = 30  # a heuristic: with so many, a group's own variance and the usual one count alike
+ITERATIONS = 6  # of penalised quasi-likelihood, after which the ratios have settled
 
 
 def pool(
@@ -24,12 +28,16 @@ def pool(
     relative: bool = False,
     spread: float | None = None,
     seed: Any = None,
-) -> dict[Any, Effect]:
+) -> Effects:
     r"""Shrink the subgroups' effects towards one another, as far as the data warrant.
 
-    The estimates are taken as normal, with the covariance of their draws, around true effects
+    The estimates are taken as normal, with the correlations of their draws, around true effects
     :math:`\tau_j \sim N(\mu, \sigma^2)`. Ratios are pooled on the log scale. The prior on
     :math:`\mu` is flat. This lowers the error on average, and an unusual group pays for that.
+
+    Each group enters without its own Jeffreys prior, which would otherwise be counted once for
+    every group. A group with few events has its variance judged from all of the groups, since its
+    own would give most weight to those that happened to have fewest.
 
     Parameters
     ----------
@@ -46,7 +54,7 @@ def pool(
 
     Returns
     -------
-    dict of Effect
+    Effects
         With joint draws. Their ``diagnostics`` hold the draws of the ``centre`` and the ``spread``,
         and the ``unpooled`` effect.
 
@@ -58,8 +66,8 @@ def pool(
     groups = list(effects.values()) if isinstance(effects, Mapping) else [effects]
     if len(groups) < MIN_GROUPS:
         raise ValueError(f"Pooling needs {MIN_GROUPS} or more groups to learn how groups differ.")
-    if len({(each.joint, each.comparison) for each in groups}) > 1 or groups[0].joint is None:
-        raise ValueError("Pool the subgroups of one call with by=, for one comparison of arms.")
+    if len({(x.joint, x.comparison, x.outcome, str(x.subset).split(" = ")[0]) for x in groups}) > 1 or groups[0].joint is None:
+        raise ValueError("Pool the subgroups of one call with by=, for one factor, outcome and comparison of arms.")
     is_ratio = bool(groups[0].null)
     if is_ratio and relative:
         raise ValueError("relative=True is for differences: a ratio is relative already.")
@@ -76,11 +84,16 @@ def pool(
         spread = np.sqrt(draws.mean(axis=1).var() + np.median(draws.var(axis=1)))
     if not spread > 0:
         raise ValueError(f"The spread must be positive; got {spread}.")
-
-    rng = np.random.default_rng(entropy(seed, "pool"))
-    pooled, centre, sigma = sample_hierarchy(draws.mean(axis=1), np.cov(draws), spread, rng)
-    pooled, joint = np.exp(pooled) if is_ratio else pooled * unit, uuid4().int
-    return {
+    rng, correlation = np.random.default_rng(entropy(seed, "pool")), np.corrcoef(draws)
+    pooled, likelihoods = draws.T, _likelihoods(groups)
+    for _ in range(ITERATIONS if likelihoods and is_ratio else 1):
+        estimates, errors = draws.mean(axis=1), draws.std(axis=1)
+        if likelihoods:
+            estimates, errors = likelihoods.near(pooled.mean(axis=0)) / unit
+        covariance = correlation * np.outer(errors, errors)
+        pooled, centre, sigma = sample_hierarchy(estimates, covariance, spread, rng)
+    pooled, joint = np.exp(pooled) if is_ratio else pooled * unit, uuid4().hex
+    results = {
         label: replace(
             effect,
             **summarise(pooled[:, position].copy()),
@@ -89,10 +102,62 @@ def pool(
             diagnostics={"centre": centre, "spread": sigma, "unpooled": effect},
             arm_summaries={},
             joint=joint,
+            likelihood=None,
             source=None,
         )
         for position, (label, effect) in enumerate(effects.items())
     }
+    return Effects(results, getattr(effects, "names", ()), getattr(effects, "left_out", None))
+
+
+class Likelihoods(NamedTuple):
+    """What the groups' rows say without any prior. Arrays are (control, treated) × groups."""
+
+    link: str  # of the contrast
+    scale: str  # of the outcome
+    means: Array
+    rows: Array  # effective
+    dispersion: Array  # each group's variance, over that of independent rows or events
+
+    def variance(self, means: Array) -> Array:
+        """Return the variance of each group's contrast at these means, but for the dispersion."""
+        if self.link == "identity":
+            return np.sum(1 / self.rows, axis=0)
+        return np.sum(link_slope(self.link, means) ** 2 / link_slope(self.scale, means) / self.rows, axis=0)
+
+    def near(self, effects: Array) -> Array:
+        """Return estimates and errors whose normal likelihood is like the true one near ``effects``.
+
+        For a ratio, each group's events are shared between its arms as that effect would have it.
+        This is penalised quasi-likelihood (Breslow & Clayton, 1993), and needs no arm to have events.
+        """
+        if self.link == "identity":
+            return np.array([np.diff(self.means, axis=0)[0], np.sqrt(self.dispersion * self.variance(self.means))])
+        (link, inverse), apart = LINKS[self.link], np.outer([0, 1], effects)
+        highest = 1 - 1e-4 if self.scale == "logit" else np.inf
+        overall = np.average(self.means, axis=0, weights=self.rows)
+        overall = overall.clip(1e-4 * overall.mean() + 1e-12, highest)
+        control = link(overall) - effects / 2
+        for _ in range(20):  # until the expected events are those that were seen
+            control += link(overall) - link(np.average(inverse(control + apart), axis=0, weights=self.rows))
+        fitted = inverse(control + apart).clip(max=highest)
+        residuals = np.diff((self.means - fitted) * link_slope(self.link, fitted), axis=0)[0]
+        return np.array([effects + residuals, np.sqrt(self.dispersion * self.variance(fitted))])
+
+
+def _likelihoods(groups: list[Effect]) -> Likelihoods | None:
+    """Gather the groups' likelihoods, if their method has kept them apart from its prior."""
+    known = [each.likelihood for each in groups if each.likelihood]
+    if len(known) < len(groups):
+        return None
+    means, rows, variance = (np.transpose([x[name] for x in known]) for name in ("means", "rows", "variance"))
+    found = Likelihoods(CONTRASTS[groups[0].contrast], known[0]["scale"], means, rows, variance)
+    with_prior = np.transpose([[arm["mean"] for arm in x.arm_summaries.values()] for x in groups])
+    own, events = variance / found.variance(with_prior), rows.min(axis=0)
+    if found.scale != "identity":  # as many Poisson events would give this relative error
+        events = 1 / np.max(own / with_prior**2 / rows if found.link == "identity" else [variance], axis=0)
+    trust = events / (events + TRUSTED_EVENTS)
+    return found._replace(dispersion=trust * own + (1 - trust) * own.mean())
 
 
 def sample_hierarchy(

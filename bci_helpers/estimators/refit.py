@@ -1,24 +1,40 @@
 """Running a Bayesian bootstrap whose regressions are refitted under every set of weights."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from math import ceil, isfinite
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
+from scipy.special import softmax
 
-from bci_helpers.core.blocks import Array, stack_blocks
-from bci_helpers.core.estimand import Estimand
+from bci_helpers.assemble import Answer, Call
+from bci_helpers.core import tables
+from bci_helpers.core.blocks import Array, Block, stack_blocks, sum_blocks
+from bci_helpers.core.overlap import Balance, check_collapse, check_overlap, measure_balance, standardised
+from bci_helpers.core.posterior import Information, Score, as_sums, averages
 from bci_helpers.core.progress import progress_bar
-from bci_helpers.core.score import Rows, Sums, score_sums
-from bci_helpers.core.stabilise import Evidence, stabilised_means
-from bci_helpers.core.study import Study
-from bci_helpers.errors import CollapseError
-from bci_helpers.models.base import Fit, LinearFit
+from bci_helpers.core.question import Estimand, read_estimands, take_contrast
+from bci_helpers.core.sample import Bootstrap, Column, entropy
+from bci_helpers.core.study import Study, read_study, read_subgroups, are_counts, is_skewed
+from bci_helpers.core.wald import Estimates
+from bci_helpers.designs import nuisances
+from bci_helpers.designs.analysis import Analysis, Model
+from bci_helpers.designs.arms import arm_sums, by_arm
+from bci_helpers.effect import Effect
+from bci_helpers.errors import MAX_LEVELS, BalanceError, CollapseError, OverlapError, TableError, check_draws, choose, listing
+from bci_helpers.models.base import DESCRIPTION, Fit, LinearFit, check_same_rows, describe
 from bci_helpers.models.families.links import CUMULANTS, INVERSE_LINKS
+from bci_helpers.models.logistic import Logistic
 from bci_helpers.models.newton import minimise
 from bci_helpers.models.problem import Problem
-from bci_helpers.models.redundancy import independent_columns, invert
+from bci_helpers.models.redundancy import independent_columns, invert, orthogonalise
+from bci_helpers.models.sampling import effective_size, resample
+from bci_helpers.estimators.inputs import TreatmentModel, apply, check_estimable, counterfactuals, read_fits, require_fit, drawn_sums, weigh_evidence
 
 JACKKNIFE_GROUPS = 1000  # with more clusters than this, or than draws, they are left out in groups
 NARROW, SHORT = 20, 2000  # columns and rows
@@ -61,14 +77,16 @@ class OutcomeRegression:
     """A `Regression` of the outcome on some of the rows, in units that suit Newton's method."""
 
     def __init__(self, study: Study, link: str, matrix: Array, rows: Array) -> None:
-        y = study.y[study.observed]
+        y, time = study.y[study.observed], study.time / study.time.mean()
         self.origin = y.mean() if link == "identity" else 0
-        self.unit = {"identity": y.std(), "log": y.mean(), "logit": 1}[link]
-        self.link, self.rows, self.time = link, rows, study.time[rows]
+        self.unit = {"identity": y.std(), "log": y.mean(), "logit": 1}[link] or 1.0
+        self.link, self.rows, self.time = link, rows, time[rows]
         self.regression = Regression(matrix[rows], link, 1e-6 if link == "identity" else LINK_RIDGE)
         standard = (study.y[rows] - self.origin * self.time) / self.unit
         self.cross_products = matrix[rows] * standard[:, None]
-        self.ceiling = np.log(max(standard.max(), 1))  # no rate is above the highest that was seen
+        self.unit /= study.time.mean()
+        # No rate is above the highest that was seen.
+        self.ceiling = np.log(np.max(standard / self.time.clip(self.time.mean() / 20), initial=1))
 
     def predict(self, weights: Array, *matrices: Array) -> list[Array]:
         """Fit under ``weights`` (draws × all rows), and predict each design matrix."""
@@ -83,69 +101,62 @@ class OutcomeRegression:
 class Resampler:
     """Scores refitted models under the study's bootstrap weights, or with clusters left out."""
 
-    def __init__(self, study: Study, estimand: Estimand, refit: Refit, seed: Any) -> None:
+    def __init__(self, study: Study, estimand: Estimand, refit: Refit) -> None:
         self.study, self.estimand, self.refit = study, estimand, refit
-        self.rng = np.random.default_rng(seed)
-        self.bootstrap, self.rows = study.bootstrap(self.rng), Rows.of(study)
-        self.total = self.rows.totaller(study.shape[0])
         self.share = study.weight.values * estimand.members(study.arm.values)
+        self.time = nuisances.expected_time(study)
         self.whole = refit(study.weight.values[None], self.share[None])
 
-    def draw(self, first: int, last: int) -> tuple[Sums, Array]:
+    def draw(self, first: int, last: int) -> tuple[Array, Array]:
         """Return the score's sums and the imbalance, for a range of draws."""
 
         def weights(part: slice) -> Array:
-            return self.bootstrap.by_draw(slice(first + part.start, first + part.stop))
+            return self.study.bootstrap.weights(slice(first + part.start, first + part.stop))
 
         return self._score(weights, last - first, "bootstrap")
 
-    def stabilise(self, sums: Sums) -> tuple[Array, Array]:
-        """Return draws of the means, and the stretch that widens them to the jackknife's SD."""
-        count = min(len(sums.target), JACKKNIFE_GROUPS, self.bootstrap.count)
-        group = self.rng.permutation(self.bootstrap.count) % count
+    def with_jackknife(self, sums: Array) -> Score:
+        """Return the score, with an inflation that widens its draws to the jackknife's SD."""
+        study, units = self.study, self.study.bootstrap.units
+        count = min(len(sums), JACKKNIFE_GROUPS, units)
+        group = study.bootstrap.stream("jackknife").permutation(units) % count
         left_out, _ = self._score(
             lambda part: 1.0 * (group != np.arange(count)[part, None]), count, "jackknife"
         )
-        wanted = (count - 1) * np.nanvar(_differences(left_out), axis=0).sum(axis=1)
-        found = np.var(_differences(sums), axis=0).sum(axis=1)
-        stretch = np.sqrt(np.divide(wanted, found, out=np.ones_like(found), where=found > 0))
-        stretch = np.maximum(stretch, 1)
-
-        own_arm = [self.rows.arm == arm for arm in self.estimand.arms]
+        wanted = (count - 1) * np.nanvar(differences(left_out), axis=0).sum(axis=1, keepdims=True)
+        found = np.var(differences(sums), axis=0).sum(axis=1, keepdims=True)
+        inflation = np.sqrt(np.maximum(wanted / np.where(found > 0, found, np.inf), 1))
+        own_arm = [study.arm.values == arm for arm in self.estimand.arms]
         fitted = np.select(own_arm, [mean[0] for mean in self.whole.means])
-        evidence = Evidence.weigh(self.study, self.estimand, self.whole.weights[0], fitted)
-        # Balancing takes out part of each residual, and would of the prior row's too.
-        unbalanced = np.sum(evidence.variance[:, :1] + evidence.variance[:, 1:], axis=1)
+        information = weigh_evidence(study, self.estimand, self.whole.weights[0], fitted)
+        # Balancing takes out part of each residual, and would of the prior's too.
+        variance = np.asarray(information.variance)
+        unbalanced = np.sum(variance[:, :1] + variance[:, 1:], axis=1, keepdims=True)
         left = np.divide(wanted, unbalanced, out=np.ones_like(wanted), where=unbalanced > wanted)
-        evidence = replace(evidence, inflation=stretch, size=evidence.size * np.sqrt(left)[:, None])
-        return stabilised_means(sums, evidence, self.rng), stretch
+        size = information.size * np.sqrt(left)
+        return Score(sums, replace(information, inflation=inflation, size=size), resampled=True)
 
-    def _score(
-        self, weights: Callable[[slice], Array], draws: int, name: str
-    ) -> tuple[Sums, Array]:
-        imbalance, rows = np.empty(draws), len(self.study)
+    def _score(self, weights: Callable[[slice], Array], draws: int, name: str) -> tuple[Array, Array]:
+        study, imbalance = self.study, np.empty(draws)
 
         def block(part: slice) -> Array:
-            xi = weights(part)[:, self.bootstrap.unit]
+            xi = weights(part)[:, study.bootstrap.unit]
             if self.estimand.population:
                 share = xi * self.share
             else:
                 xi, share = xi / xi.mean(axis=1, keepdims=True), self.share[None]
-            refitted = self.refit(xi * self.study.weight.values, share)
-            imbalance[part] = refitted.imbalance
-            means, arms = [mean.T for mean in refitted.means], self.estimand.arms
+            means, final, imbalance[part] = self.refit(xi * study.weight.values, share)
             bar.update(len(xi))
-            return score_sums(self.rows, arms, means, share.T, refitted.weights.T, self.total).T
+            predictions = [mean.T for mean in means]
+            return drawn_sums(study, self.estimand, self.time, slice(None), share.T, final.T, predictions)
 
         # Long tables still get several draws a block, so that each pass over them does more.
         with progress_bar(draws, name) as bar:
-            sums = stack_blocks(block, draws, min(2 * rows, max(8192, rows // 16)))
-        return Sums(*np.moveaxis(sums, -1, 0)), imbalance
+            return stack_blocks(block, draws, min(2 * len(study), max(8192, len(study) // 16))), imbalance
 
 
-def refuse_swamped(means: Array) -> None:
+def refuse_swamped(effects: Array) -> None:
     """Refuse draws of which a few are so wild that the SD exceeds the 95% interval's length."""
-    effects = means[..., 1:] - means[..., :1]
     length = np.ptp(np.quantile(effects, [0.025, 0.975], axis=0), axis=0)
     if np.any((effects.std(axis=0) > length) & (length > 1e-9 * np.abs(effects.mean(axis=0)))):
         raise CollapseError(
@@ -181,8 +192,9 @@ def fixed_design(problem: Problem, frames: list[pd.DataFrame] | None = None) -> 
     return matrix[..., keep] @ invert(triangle)
 
 
-def _differences(sums: Sums) -> Array:
+def differences(sums: Array) -> Array:
     """Return each arm's doubly robust mean minus the control's, with normalised weights."""
     with np.errstate(invalid="ignore"):
-        means = sums.modelled / sums.target + (sums.observed - sums.expected) / sums.time
+        modelled, observed, expected = averages(sums)
+    means = modelled + observed - expected
     return means[..., 1:] - means[..., :1]

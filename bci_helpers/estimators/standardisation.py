@@ -1,32 +1,40 @@
 """G-computation: predict every row under each treatment, then average within each draw."""
 
-from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from math import ceil, isfinite
+from numbers import Real
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
+from scipy.special import softmax
 
-from bci_helpers.core.blocks import Array, stack_blocks
-from bci_helpers.core.bootstrap import Bootstrap
-from bci_helpers.core.estimand import Estimand, take_contrast
-from bci_helpers.core.score import Rows
-from bci_helpers.core.seeds import entropy
-from bci_helpers.core.study import Study
-from bci_helpers.diagnostics.overlap import check_overlap, screen
+from bci_helpers.assemble import Answer, Call
+from bci_helpers.core import tables
+from bci_helpers.core.blocks import Array, Block, stack_blocks, sum_blocks
+from bci_helpers.core.overlap import Balance, check_collapse, check_overlap, measure_balance, standardised
+from bci_helpers.core.posterior import Information, Score, as_sums, averages
+from bci_helpers.core.progress import progress_bar
+from bci_helpers.core.question import Estimand, read_estimands, take_contrast
+from bci_helpers.core.sample import Bootstrap, Column, entropy
+from bci_helpers.core.study import Study, read_study, read_subgroups, are_counts, is_skewed
+from bci_helpers.core.wald import Estimates
+from bci_helpers.designs import nuisances
+from bci_helpers.designs.analysis import Analysis, Model
+from bci_helpers.designs.arms import arm_sums, by_arm
 from bci_helpers.effect import Effect
-from bci_helpers.errors import OverlapError, choose
-from bci_helpers.estimators.findings import Draws, Effects, Finding, to_effects
-from bci_helpers.estimators.inputs import (
-    Request,
-    check_estimable,
-    counterfactuals,
-    read_request,
-    require_fit,
-)
-from bci_helpers.models.base import DESCRIPTION, Fit, LinearFit, describe
-
+from bci_helpers.errors import MAX_LEVELS, BalanceError, CollapseError, OverlapError, TableError, check_draws, choose, listing
+from bci_helpers.models.base import DESCRIPTION, Fit, LinearFit, check_same_rows, describe
+from bci_helpers.models.families.links import CUMULANTS, INVERSE_LINKS
+from bci_helpers.models.logistic import Logistic
+from bci_helpers.models.newton import minimise
+from bci_helpers.models.problem import Problem
+from bci_helpers.models.redundancy import independent_columns, invert, orthogonalise
+from bci_helpers.models.sampling import effective_size, resample
+from bci_helpers.estimators.inputs import TreatmentModel, apply, check_estimable, counterfactuals, read_fits, require_fit, drawn_sums, weigh_evidence
 
 def g_computation(
     outcome: Fit,
@@ -35,7 +43,7 @@ def g_computation(
     estimand: str = "ate",
     contrast: str = "difference",
     at: str | Mapping[str, Any] | None = None,
-    by: str | None = None,
+    by: str | list[str] | None = None,
     population: bool = False,
     treated: Any = None,
     control: Any = None,
@@ -43,13 +51,14 @@ def g_computation(
     weights: str | None = None,
     extrapolate: bool = False,
     seed: Any = None,
-) -> Effects:
+) -> Answer:
     r"""Estimate an effect from an outcome model alone.
 
     For each posterior draw :math:`\beta`, average :math:`m_1(X_i; \beta)` and
     :math:`m_0(X_i; \beta)` over the estimand's rows, and contrast the two averages. The result is
     right only if the outcome model is. If that was fitted with ``missing="at_random"``, the rows
-    with no outcome are averaged over too.
+    with no outcome are averaged over too. With an exposure, each row's rate counts by its expected
+    time at risk in that arm, so that the average is E[Y(a)] / E[T(a)].
 
     Parameters
     ----------
@@ -96,8 +105,20 @@ def g_computation(
             f"The model takes the rows of {cluster!r} as independent, so its posterior is too "
             f"narrow. Add (1 | {cluster}) to its formula, or give cluster= to estimate or one_step."
         )
-    request = read_request(
+
+    def estimator(study: Study, estimand: Estimand, outcome: Fit) -> Analysis:
+        if at is not None:
+            return _at_profile(study, estimand, outcome, at)
+        if not extrapolate:
+            check_estimable(outcome.problem, study, estimand)
+            # A grouping column need not overlap: whole groups may have been assigned to an arm.
+            fixed = [name for name in study.covariates if name in design.fixed_variables]
+            nuisances.screen(replace(study, covariates=study.covariates[fixed]), [estimand])
+        return standardise(study, estimand, outcome)
+
+    return apply(
         "g_computation",
+        estimator,
         outcome,
         treatment,
         estimand=estimand,
@@ -109,89 +130,63 @@ def g_computation(
         cluster=cluster,
         weights=weights,
         extrapolate=extrapolate,
+        seed=seed,
     )
-    if at is not None:
-        return _at_profile(outcome, request, at)
-    study = request.study
-    if not extrapolate:
-        # A grouping column need not overlap: whole groups may have been assigned to an arm.
-        fixed = [name for name in study.covariates if name in design.fixed_variables]
-        screened = replace(study, covariates=study.covariates[fixed])
-        for each in request.estimands:
-            check_estimable(outcome.problem, study, each)
-        log_probabilities = screen(screened)
-        for each in request.estimands:
-            check_overlap(screened, each, log_probabilities)
-    seeds = entropy(seed, "g_computation", outcome)
-    findings = [standardise(study, each, outcome, seeds) for each in request.estimands]
-    return to_effects(study, findings, one_arm=request.one_arm)
 
 
-def standardise(study: Study, estimand: Estimand, outcome: Fit, seed: Any) -> Finding:
+def standardise(study: Study, estimand: Estimand, outcome: Fit) -> Analysis:
     """Average the model's predictions over the estimand's rows."""
     check_estimable(outcome.problem, study, estimand)
-    caution = ""
-    if study.group.given and isinstance(outcome, LinearFit):
-        treatment, by = study.arm.name, study.group.name
-        if not outcome.problem.design.interacts(treatment, by):
-            caution = (
-                f"The model has no {treatment} × {by} term, so it forces the same treatment "
-                "coefficients on every subgroup. It cannot show whether they differ."
-            )
-    return Finding(
-        estimand,
-        Draws(average_outcomes(study, estimand, outcome, seed), outcome.check),
-        "g-computation",
-        _kind(outcome),
-        caution=caution,
-    )
+    treatment, by, caution = study.arm.name, study.group.name, ""
+    is_regression = isinstance(outcome, LinearFit)
+    if by is not None and is_regression and not outcome.problem.design.interacts(treatment, by):
+        caution = (
+            f"The model has no {treatment} × {by} term, so it forces the same treatment "
+            "coefficients on every subgroup. It cannot show whether they differ."
+        )
+    means = average_outcomes(study, estimand, outcome, nuisances.expected_time(study))
+    return _analysis(study, estimand, outcome, means, caution=caution)
 
 
-def average_outcomes(study: Study, estimand: Estimand, outcome: Fit, seed: Any = None) -> Array:
+def _analysis(study: Study, estimand: Estimand, outcome: Fit, means: Array, **more: Any) -> Analysis:
+    kind = "posterior" if outcome.problem.weights_name is None else "quasi-posterior"
+    return Analysis(study, estimand, means, "g-computation", kind, check=outcome.check, **more)
+
+
+def average_outcomes(study: Study, estimand: Estimand, outcome: Fit, expected_time: Array) -> Array:
     """Return draws × subgroups × arms of the mean prediction over the estimand's rows."""
-    share = study.weight.values * estimand.members(study.arm.values)
-    if not study.by_cell(share).sum(axis=1).all():
+    inside = study.weight.values * estimand.members(study.arm.values)
+    if not study.by_group(inside).all():
         raise OverlapError(f"A subgroup has no rows for the {estimand.name.upper()} to average.")
     frames = counterfactuals(outcome.problem, study, estimand.arms)
+    shares = [inside * expected_time[:, arm] for arm in estimand.arms]
     if not estimand.population:
-        return _over_these_rows(study, share, outcome, frames)
-    bootstrap = study.bootstrap(np.random.default_rng(seed))
+        return np.dstack([*map(partial(_over_these_rows, study, outcome), frames, shares)])
+    bootstrap = replace(study.bootstrap, draws=outcome.n_draws)
     if isinstance(outcome, LinearFit) and outcome.link == "identity" and not outcome.rest.size:
-        return _at_the_mean_row(study, share, outcome, frames, bootstrap)
-
-    means, every_row = [outcome.mean(frame) for frame in frames], Rows.of(study)
+        # A linear model's mean prediction is its prediction for the mean row, which is quicker.
+        columns = np.hstack([np.ones((len(study), 1)), *map(outcome.problem.design.matrix, frames)])
+        sums = bootstrap.sum_units(np.dstack([study.by_unit(inside * x) for x in columns.T]))
+        mean_rows = (sums[..., 1:] / sums[..., :1]).reshape(len(sums), study.groups, len(frames), -1)
+        return np.vecdot(mean_rows, outcome.beta.T[:, None, None])
+    means = [outcome.mean(frame) for frame in frames]
 
     def terms(rows: Array, xi: Array) -> Array:
-        total = every_row.take(rows).totaller(study.shape[0])
-        modelled = [total(share[rows], xi * mean(rows)) for mean in means]
-        return np.array([total(share[rows], xi), *modelled])
+        membership = study.group.values[rows] == np.arange(study.groups)[:, None]
+        by_arm = zip([membership * share[rows] for share in shares], means, strict=True)
+        return np.array([[share @ (xi * mean(rows)), share @ xi] for share, mean in by_arm])
 
-    size, *modelled = bootstrap.sum_rows(terms, outcome.n_draws, outcome.n_draws)
-    return (np.array(modelled) / size).T
+    totals, sizes = bootstrap.sum_rows(terms, outcome.n_draws).transpose(1, 3, 2, 0)
+    return totals / sizes
 
 
-def _over_these_rows(study: Study, share: Array, outcome: Fit, frames: list[pd.DataFrame]) -> Array:
-    averages = np.empty((outcome.n_draws, study.shape[0], len(frames)))
-    for group in range(study.shape[0]):
+def _over_these_rows(study: Study, outcome: Fit, frame: pd.DataFrame, share: Array) -> Array:
+    averages = np.empty((outcome.n_draws, study.groups))
+    for group in range(study.groups):
         rows = (study.group.values == group) & (share > 0)
         weights = share[None, rows] / share[rows].sum()
-        for arm, frame in enumerate(frames):
-            averages[:, group, arm] = outcome.total(frame if rows.all() else frame[rows], weights)
+        averages[:, group] = outcome.total(frame if rows.all() else frame[rows], weights)
     return averages
-
-
-def _at_the_mean_row(
-    study: Study, share: Array, outcome: LinearFit, frames: list[pd.DataFrame], bootstrap: Bootstrap
-) -> Array:
-    """Predict each draw's mean row: for a linear model, a quick way to its mean prediction."""
-    rows, groups = len(study), study.shape[0]
-    cell = bootstrap.unit * groups + study.group.values
-    add_up = sparse.csc_array((share, cell, np.arange(rows + 1)), (bootstrap.count * groups, rows))
-    columns = [add_up @ outcome.problem.design.matrix(frame) for frame in frames]
-    totals = np.column_stack([add_up.sum(axis=1), *columns]).reshape(bootstrap.count, groups, -1)
-    sums = bootstrap.sum_units(totals, outcome.n_draws)
-    mean_rows = (sums[..., 1:] / sums[..., :1]).reshape(len(sums), groups, len(frames), -1)
-    return np.vecdot(mean_rows, outcome.beta.T[:, None, None])
 
 
 def unit_effects(
@@ -218,13 +213,10 @@ def unit_effects(
         The mean, sd and 95% interval (lower, upper) for each row, under the table's index.
     """
     require_fit(outcome, "outcome")
-    question = {"contrast": contrast, "treated": treated, "control": control}
-    request = read_request(
-        "g_computation", outcome, treatment, estimand="ate", population=False, **question
-    )
-    if not request.one_arm:
+    study, chosen = read_fits(outcome, treatment, contrast, treated=treated, control=control)
+    if chosen is None:
         raise ValueError("unit_effects compares two arms. Name the second with treated=.")
-    study, (estimand,) = request.study, request.estimands
+    (estimand,) = read_estimands(study, "g_computation", "ate", contrast, False, chosen)
     check_estimable(outcome.problem, study, estimand)
     without, under = map(outcome.mean, counterfactuals(outcome.problem, study, estimand.arms))
     summaries = stack_blocks(
@@ -235,13 +227,11 @@ def unit_effects(
     return pd.DataFrame(summaries, outcome.problem.table.index, DESCRIPTION)
 
 
-def _kind(outcome: Fit) -> str:
-    return "posterior" if outcome.problem.weights_name is None else "quasi-posterior"
-
-
-def _at_profile(outcome: Fit, request: Request, at: str | Mapping[str, Any]) -> Effects:
+def _at_profile(
+    study: Study, estimand: Estimand, outcome: Fit, at: str | Mapping[str, Any]
+) -> Analysis:
     """Compare the arms at one set of covariate values."""
-    problem, study, (estimand,) = outcome.problem, request.study, request.estimands
+    problem = outcome.problem
     if isinstance(at, str):
         choose(at, ["typical"], "profile")
     profile = {}
@@ -259,14 +249,11 @@ def _at_profile(outcome: Fit, request: Request, at: str | Mapping[str, Any]) -> 
     if any(problem.design.inestimable(frame).any() for frame in frames):
         raise OverlapError("The model cannot predict this profile in an arm that has none like it.")
     means = np.array([outcome.mean(frame)(slice(0, 1)) for frame in frames]).T
-    finding = Finding(estimand, Draws(means, outcome.check), "g-computation", _kind(outcome))
     shown = ", ".join(
         f"{name} = {round(value, 6) + 0:g}" if isinstance(value, float) else f"{name} = {value}"
         for name, value in profile.items()
     )
 
-    def describe_profile(effect: Effect, _: object) -> Effect:
-        name = "temm" if isinstance(at, str) else "cate"
-        return replace(effect, estimand=name, averages_over="profile", subset=shown or None)
-
-    return to_effects(study, [finding], one_arm=request.one_arm, annotate=describe_profile)
+    name = "temm" if isinstance(at, str) else "cate"
+    fields = {"estimand": name, "averages_over": "profile", "subset": shown or None}
+    return _analysis(study, estimand, outcome, means, fields=lambda *_: fields)

@@ -1,27 +1,42 @@
 """Entropic tilting: move two separate posteriors until they meet the doubly robust condition."""
 
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, cast
+from functools import cached_property, partial
+from math import ceil, isfinite
+from numbers import Real
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 from scipy.special import softmax
 
-from bci_helpers.core.blocks import Array, stack_blocks, sum_blocks
-from bci_helpers.core.estimand import Estimand
-from bci_helpers.core.seeds import entropy
-from bci_helpers.core.stabilise import Evidence
-from bci_helpers.core.study import Study
-from bci_helpers.diagnostics.balance import check_collapse, measure
-from bci_helpers.diagnostics.overlap import check_overlap
+from bci_helpers.assemble import Answer, Call
+from bci_helpers.core import tables
+from bci_helpers.core.blocks import Array, Block, stack_blocks, sum_blocks
+from bci_helpers.core.overlap import Balance, check_collapse, check_overlap, measure_balance, standardised
+from bci_helpers.core.posterior import Information, Score, as_sums, averages
+from bci_helpers.core.progress import progress_bar
+from bci_helpers.core.question import Estimand, read_estimands, take_contrast
+from bci_helpers.core.sample import Bootstrap, Column, entropy
+from bci_helpers.core.study import Study, read_study, read_subgroups, are_counts, is_skewed
+from bci_helpers.core.wald import Estimates
+from bci_helpers.designs import nuisances
+from bci_helpers.designs.analysis import Analysis, Model
+from bci_helpers.designs.arms import arm_sums, by_arm
 from bci_helpers.effect import Effect
-from bci_helpers.errors import CollapseError, choose
-from bci_helpers.estimators.findings import Draws, Finding, to_effects
-from bci_helpers.estimators.inputs import Propensity, read_request, require_fit
+from bci_helpers.errors import MAX_LEVELS, BalanceError, CollapseError, OverlapError, TableError, check_draws, choose, listing
+from bci_helpers.models.base import DESCRIPTION, Fit, LinearFit, check_same_rows, describe
+from bci_helpers.models.families.links import CUMULANTS, INVERSE_LINKS
+from bci_helpers.models.logistic import Logistic
+from bci_helpers.models.newton import minimise
+from bci_helpers.models.problem import Problem
+from bci_helpers.models.redundancy import independent_columns, invert, orthogonalise
+from bci_helpers.models.sampling import effective_size, resample
+from bci_helpers.estimators.inputs import TreatmentModel, apply, check_estimable, counterfactuals, read_fits, require_fit, drawn_sums, weigh_evidence
 from bci_helpers.estimators.particles import find_shift, kernel_move, next_step
 from bci_helpers.estimators.standardisation import average_outcomes, standardise
-from bci_helpers.models.base import Fit, LinearFit
-from bci_helpers.models.sampling import effective_size, resample
 
 GOOD_SHARE = 0.5  # effective share of the draws at which one reweighting is enough
 COLLAPSED_SHARE = 0.1  # the authors' floor, used where the particles cannot be moved
@@ -72,7 +87,7 @@ def entropic_tilting(
           it. It is exact for a normal posterior and a linear :math:`B`, and needs no coefficients.
           In our tests, a long tilt of both models fell about 3% short.
     stabilise : bool
-        For a risk, count or cost, count half a row of prior data in each arm's part of :math:`B`,
+        For a risk, count or cost, count the Jeffreys prior in each arm's part of :math:`B`,
         as `one_step` does. This repair is ours. Without it, the tilt drives an arm with no events
         to a risk of zero. False, and any other outcome, gives the published condition.
     population : bool
@@ -123,17 +138,16 @@ def entropic_tilting(
     choose(algorithm, ["auto", "importance", "smc", "shift"], "algorithm")
     require_fit(outcome, "outcome")
     require_fit(propensity, "propensity")
-    question: dict[str, Any] = {
-        "estimand": estimand,
-        "contrast": contrast,
-        "population": population,
-    }
-    request = read_request("entropic_tilting", outcome, propensity, **question)
-    study, seeds = request.study, entropy(seed, "entropic_tilting", outcome, propensity)
-    model = Propensity(propensity, study.arm.values)
-    (target,) = request.estimands
-    finding = tilt(study, target, outcome, model, seeds, hold_propensity, algorithm, stabilise)
-    return to_effects(study, [finding], one_arm=True)
+    return apply(
+        "entropic_tilting",
+        partial(tilt, hold_propensity=hold_propensity, algorithm=algorithm, stabilise=stabilise),
+        outcome,
+        propensity,
+        estimand=estimand,
+        contrast=contrast,
+        population=population,
+        seed=seed,
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,13 +160,14 @@ class Cloud:
     study: Study
     estimand: Estimand
     outcome: Fit
-    propensity: Propensity | Array
-    prior_rows: float = 0.0  # what the arms' half rows of prior data add to B
+    propensity: TreatmentModel | Array
+    expected_time: Array  # rows × arms
+    prior: float  # what the arms' Jeffreys priors add to B
 
     @property
     def fits(self) -> list[Any]:
         """The fits whose draws are tilted."""
-        if isinstance(self.propensity, Propensity):
+        if isinstance(self.propensity, TreatmentModel):
             return [self.outcome, self.propensity.fit]
         return [self.outcome]
 
@@ -172,11 +187,11 @@ class Cloud:
     def moment(self) -> Array:
         """Return B, the mean signed and weighted residual, for each particle."""
         study, data = self.study, self.outcome.problem.data
-        sign = np.where(study.arm.values, 1, -1) / len(study)
+        sign = ([-1, 1] / self.expected_time.sum(axis=0))[study.arm.values]
         signed_y, signed_time = sign * study.y, sign * study.time
-        if not isinstance(self.propensity, Propensity):
+        if not isinstance(self.propensity, TreatmentModel):
             expected = self.outcome.total(data, (signed_time * self.propensity)[None])[0]
-            return self.prior_rows + signed_y @ self.propensity - expected
+            return self.prior + signed_y @ self.propensity - expected
         mean, weights = self.outcome.mean(data), self.propensity.weights(self.estimand)
 
         def block(rows: slice) -> Array:
@@ -184,11 +199,12 @@ class Cloud:
             observed = signed_y[rows] @ weight
             return observed - signed_time[rows] @ np.multiply(weight, mean(rows), out=weight)
 
-        return self.prior_rows + sum_blocks(block, len(study), self.outcome.n_draws)
+        return self.prior + sum_blocks(block, len(study), self.outcome.n_draws)
 
     def means(self) -> Array:
         """Return each particle's g-computation of the two arms' means, over the rows at hand."""
-        return average_outcomes(self.study, replace(self.estimand, population=False), self.outcome)
+        sample = replace(self.estimand, population=False)
+        return average_outcomes(self.study, sample, self.outcome, self.expected_time)
 
     def moved(self, weights: Array, rng: np.random.Generator) -> "Cloud":
         """Resample the particles and move them by the kernel."""
@@ -209,7 +225,7 @@ class Cloud:
 
     def _with(self, fits: list[Fit]) -> "Cloud":
         propensity = self.propensity
-        if isinstance(propensity, Propensity):
+        if isinstance(propensity, TreatmentModel):
             propensity = replace(propensity, fit=fits[1])
         return replace(self, outcome=fits[0], propensity=propensity)
 
@@ -238,38 +254,38 @@ def tilt(
     study: Study,
     estimand: Estimand,
     outcome: Fit,
-    propensity: Propensity,
-    seed: Any,
+    propensity_fit: Fit,
     hold_propensity: bool = False,
     algorithm: str = "auto",
     stabilise: bool = True,
-) -> Finding:
+) -> Analysis:
     """Raise λ, in one step or several, until the weighted mean of the moment is zero."""
+    propensity = TreatmentModel(propensity_fit, study.arm.values)
     central = propensity.central()
     check_overlap(study, estimand, central, propensity.fit.overfits)
     central_weights = estimand.held_weights(study.arm.values, central)
     check_collapse(study, estimand, central_weights)
-    plug_in = standardise(study, replace(estimand, population=False), outcome, seed)
-    untilted = to_effects(study, [plug_in], one_arm=True)
+    plug_in = standardise(study, replace(estimand, population=False), outcome)
+    untilted = Call(lambda _: [[plug_in]], keys=[]).answer([study])
 
-    rng, size = np.random.default_rng(seed), outcome.n_draws
+    rng, size = study.bootstrap.stream("tilt"), outcome.n_draws
     stabilise = stabilise and study.scale != "identity"
-    prior_rows = _prior_rows(study, estimand, central_weights) if stabilise else 0.0
-    cloud = Cloud(study, estimand, outcome, propensity.paired(size, rng), prior_rows)
+    prior = _prior_moment(study, estimand, central_weights) if stabilise else 0.0
+    cloud = Cloud(study, estimand, outcome, propensity.paired(size, rng), nuisances.expected_time(study), prior)
     moment = joint_moment = cloud.moment()
     if hold_propensity:
         drawn = propensity.weights(estimand)
         held = stack_blocks(lambda rows: drawn(rows).mean(1), len(study), propensity.fit.n_draws)
         cloud = replace(cloud, propensity=held)
         moment = cloud.moment()
-    means = cast(Draws, plug_in.means).values
+    means = np.asarray(plug_in.means)
 
     algorithm, share = _choose_algorithm(algorithm, cloud, moment)
     start = Tilted(cloud, moment, means, [Step(0.0, moment.mean(), size, untilted.mean)])
     end = _shift(start) if algorithm == "shift" else _reweight(start, share, rng)
     means, path = end.means, end.path
     if estimand.population:
-        means = average_outcomes(study, estimand, end.cloud.outcome, rng)
+        means = average_outcomes(study, estimand, end.cloud.outcome, cloud.expected_time)
 
     # The Monte Carlo error: see the notes of `entropic_tilting`.
     supply = min(
@@ -286,12 +302,14 @@ def tilt(
         "path": pd.DataFrame(np.array(path), columns=["lambda", "moment", "ess", "effect"]),
     }
     method = "stabilised " * stabilise + "entropic tilting" + " by a shift" * (algorithm == "shift")
-    return Finding(
+    return Analysis(
+        study,
         estimand,
-        Draws(means[end.chosen], lambda draws: {}),
+        means[end.chosen],
         method + ", propensity held" * hold_propensity,
-        balance=measure(study, estimand, central, central_weights),
+        balance=measure_balance(study, estimand, central, central_weights),
         diagnostics=diagnostics,
+        check=lambda draws: {},
     )
 
 
@@ -330,12 +348,11 @@ def _effects(means: Array) -> Array:
     return means[:, 0, 1] - means[:, 0, 0]
 
 
-def _prior_rows(study: Study, estimand: Estimand, weights: Array) -> float:
-    """Return how far half a row in each arm moves the difference of their weighted means."""
+def _prior_moment(study: Study, estimand: Estimand, weights: Array) -> float:
+    """Return how far the Jeffreys prior in each arm moves the difference of their weighted means."""
     means = study.by_cell(weights * study.y) / study.by_cell(weights * study.time)
-    evidence = Evidence.weigh(study, estimand, weights, means[0, study.arm.values])
-    surprise = 1 - 2 * means if study.scale == "logit" else 1  # a risk gets a half non-event too
-    control, treated = (evidence.surprise(1) / 2 * surprise)[0]
+    half_event = weigh_evidence(study, estimand, weights, means[0, study.arm.values]).prior_moment(1) / 2
+    control, treated = (half_event * (1 - 2 * means if study.scale == "logit" else 1))[0]
     return treated - control
 
 

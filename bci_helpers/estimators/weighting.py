@@ -1,25 +1,41 @@
 """Inverse probability of treatment weighting, with a maximum-likelihood propensity score."""
 
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from math import ceil, isfinite
+from numbers import Real
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 from scipy.special import softmax
 
-from bci_helpers.core.blocks import Array
-from bci_helpers.core.estimand import Estimand
-from bci_helpers.core.stabilise import Evidence
-from bci_helpers.core.study import Study
-from bci_helpers.diagnostics.balance import check_collapse, measure
-from bci_helpers.diagnostics.overlap import check_overlap
-from bci_helpers.errors import choose
-from bci_helpers.estimators.findings import Effects, Finding, to_effects
-from bci_helpers.estimators.frequentist import Estimates
-from bci_helpers.estimators.inputs import read_request, require_fit
-from bci_helpers.estimators.refit import fixed_design, require_regression
-from bci_helpers.models.base import Fit
+from bci_helpers.assemble import Answer, Call
+from bci_helpers.core import tables
+from bci_helpers.core.blocks import Array, Block, stack_blocks, sum_blocks
+from bci_helpers.core.overlap import Balance, check_collapse, check_overlap, measure_balance, standardised
+from bci_helpers.core.posterior import Information, Score, as_sums, averages
+from bci_helpers.core.progress import progress_bar
+from bci_helpers.core.question import Estimand, read_estimands, take_contrast
+from bci_helpers.core.sample import Bootstrap, Column, entropy
+from bci_helpers.core.study import Study, read_study, read_subgroups, are_counts, is_skewed
+from bci_helpers.core.wald import Estimates
+from bci_helpers.designs import nuisances
+from bci_helpers.designs.analysis import Analysis, Model
+from bci_helpers.designs.arms import arm_sums, by_arm
+from bci_helpers.effect import Effect
+from bci_helpers.errors import MAX_LEVELS, BalanceError, CollapseError, OverlapError, TableError, check_draws, choose, listing
+from bci_helpers.models.base import DESCRIPTION, Fit, LinearFit, check_same_rows, describe
+from bci_helpers.models.families.links import CUMULANTS, INVERSE_LINKS
 from bci_helpers.models.logistic import Logistic
-from bci_helpers.models.redundancy import orthogonalise
+from bci_helpers.models.newton import minimise
+from bci_helpers.models.problem import Problem
+from bci_helpers.models.redundancy import independent_columns, invert, orthogonalise
+from bci_helpers.models.sampling import effective_size, resample
+from bci_helpers.estimators.inputs import TreatmentModel, apply, check_estimable, counterfactuals, read_fits, require_fit, drawn_sums, weigh_evidence
+from bci_helpers.estimators.refit import fixed_design, require_regression
 
 STANDARD_ERRORS = ("m_estimation", "sandwich", "least_squares")
 DROPOUTS_PER_SLOPE = 5  # lenient, since needless slopes cost less than missing ones
@@ -33,13 +49,13 @@ def iptw(
     contrast: str = "difference",
     se: str = "m_estimation",
     exposure: str | None = None,
-    by: str | None = None,
+    by: str | list[str] | None = None,
     control: Any = None,
     treated: Any = None,
     cluster: str | None = None,
     weights: str | None = None,
     missing: str | None = None,
-) -> Effects:
+) -> Answer:
     r"""Compare the arms' weighted mean outcomes, with a maximum-likelihood propensity.
 
     For the ATE, :math:`\hat\mu_1 = \sum A_i Y_i / e_i \,/ \sum A_i / e_i`, and likewise
@@ -81,13 +97,18 @@ def iptw(
     require_regression(propensity, "iptw", logit_only=True)
     if se == "least_squares" and cluster is not None:
         raise ValueError('se="least_squares" cannot take cluster=: it takes rows as independent.')
-    request = read_request(
+
+    def estimator(study: Study, estimand: Estimand, propensity: Fit) -> Analysis:
+        matrix = fixed_design(propensity.problem)
+        return weigh(study, estimand, matrix, matrix, se)
+
+    return apply(
         "iptw",
+        estimator,
         outcome,
         propensity,
         estimand=estimand,
         contrast=contrast,
-        population=True,
         exposure=exposure,
         by=by,
         control=control,
@@ -96,14 +117,11 @@ def iptw(
         weights=weights,
         missing=missing,
     )
-    study, matrix = request.study, fixed_design(propensity.problem)
-    findings = [weigh(study, each, matrix, matrix, se) for each in request.estimands]
-    return to_effects(study, findings, one_arm=request.one_arm)
 
 
 def weigh(
     study: Study, estimand: Estimand, for_arm: Array, for_dropout: Array, se: str = "m_estimation"
-) -> Finding:
+) -> Analysis:
     """Weight the arms, given the columns from which to predict the arm and dropout."""
     arm, sampling = study.arm.values, study.weight.values
     assignment = Logistic.fit(for_arm, arm, sampling)
@@ -112,6 +130,7 @@ def weigh(
     # Each model comes with the derivative of a row's log weight in its linear predictors.
     models = [(assignment, _target_slope(estimand, assignment) - assignment.residuals)]
     if not study.observed.all():
+        nuisances.check_dropout(study)
         dropout = _model_dropout(study, for_dropout)
         weights *= np.exp(np.where(study.observed, -dropout.log_probabilities[:, 1], -np.inf))
         models.append((dropout, -dropout.residuals))
@@ -122,7 +141,7 @@ def weigh(
     means = study.by_cell(weights * study.y) / time
     fitted = means.ravel()[study.cell]
     influence = weights * (study.y - fitted * study.time) / time.ravel()[study.cell]
-    squares = np.sum(weights * (study.y - fitted * study.time) ** 2 / study.time)
+    squares = weights @ ((study.y - fitted * study.time) ** 2 / study.time.clip(1e-300))
     covariances = {
         "m_estimation": _covariance(study, influence, models),
         "sandwich": _covariance(study, influence, []),
@@ -133,11 +152,11 @@ def weigh(
         means[:, estimand.arms],
         {name: covariance[np.ix_(used, used)] for name, covariance in covariances.items()},
         se,
-        Evidence.weigh(study, estimand, weights, fitted),
+        weigh_evidence(study, estimand, weights, fitted),
         study.cluster.given,
     )
-    balance = measure(study, estimand, assignment.log_probabilities, weights)
-    return Finding(estimand, estimates, "IPTW", "frequentist", balance)
+    balance = measure_balance(study, estimand, assignment.log_probabilities, weights)
+    return Analysis(study, estimand, estimates, "IPTW", "frequentist", balance=balance)
 
 
 def _model_dropout(study: Study, columns: Array) -> Logistic:
@@ -152,12 +171,12 @@ def _model_dropout(study: Study, columns: Array) -> Logistic:
 
 def _target_slope(estimand: Estimand, model: Logistic) -> Array:
     """Differentiate the log of a row's share in the target population, in the log odds."""
-    chance = np.exp(model.log_probabilities)
+    scores = np.exp(model.log_probabilities)
     if estimand.name == "ate":
         return np.zeros_like(model.residuals)
     if estimand.name == "ato":  # the share is 1 / Σ (1 / e)
-        return (softmax(-model.log_probabilities, axis=1) - chance)[:, 1:]
-    return ((np.arange(chance.shape[1]) == estimand.focus) - chance)[:, 1:]
+        return (softmax(-model.log_probabilities, axis=1) - scores)[:, 1:]
+    return ((np.arange(scores.shape[1]) == estimand.focus) - scores)[:, 1:]
 
 
 def _covariance(study: Study, influence: Array, models: list[tuple[Logistic, Array]]) -> Array:

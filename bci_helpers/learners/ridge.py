@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 from scipy.linalg import cholesky, helmert, lapack
 
-from bci_helpers.core.blocks import Array, in_parallel, stack_blocks
+from bci_helpers.core.blocks import Array, in_parallel, stack_blocks, sum_blocks
 from bci_helpers.learners.task import FOLDS, Prediction, Task
 from bci_helpers.models.additive import FREE, updated_precision
 
@@ -35,7 +35,7 @@ def cross_fit_ridge(
     """
     matrix = np.ascontiguousarray(basis(task.columns[task.rows]))
     regression = Regression(task, matrix, varying[: 1 + MAX_DIFFERENCES // max(task.arms - 1, 1)])
-    coefficients, fitted = regression.cross_fit(groups, start)
+    coefficients, fitted, hessian = regression.cross_fit(groups, start)
     by_arm = regression.by_arm(coefficients)
 
     def predict(rows: slice) -> Array:
@@ -46,7 +46,8 @@ def cross_fit_ridge(
     squares = np.einsum("ij,ij->j", matrix, matrix) / len(matrix)
     sizes = squares * (by_arm[:FOLDS].mean(axis=0) ** 2).mean(axis=0)
     part = partial(_predict, basis, by_arm[:FOLDS])
-    return Prediction(predicted, fitted, sizes, (*start.parts, part))
+    implied = partial(regression.implied_weights, basis, hessian)
+    return Prediction(predicted, fitted, sizes, (*start.parts, part), implied)
 
 
 def _predict(basis: Callable[[Array], Array], by_arm: Array, columns: Array) -> Array:
@@ -69,8 +70,8 @@ class Regression:
         contrasts = np.repeat(helmert(task.arms).T, len(varying), axis=1)
         self.factors = np.hstack([np.ones((task.arms, self.width)), contrasts])
 
-    def cross_fit(self, groups: Array, start: Prediction) -> tuple[Array, Array]:
-        """Return each model's coefficients, and its linear predictor for every training row."""
+    def cross_fit(self, groups: Array, start: Prediction) -> tuple[Array, Array, Array]:
+        """Return each model's coefficients and linear predictors, and the refit's Hessian."""
         groups = groups[self.source]
         kinds = groups[self.width :, 0]
         kinds[kinds > 0] += groups[:, 0].max()  # differences shrink apart from shared terms
@@ -86,7 +87,25 @@ class Regression:
             coefficients, eta, gain = self.step(coefficients, eta, weights, penalties, roots)
             if gain < TOLERANCE:
                 break
-        return coefficients, eta
+        return coefficients, eta, self.crossed(parts.sum(axis=0)) + np.diag(REFIT_SHRINKAGE * penalty)
+
+    def implied_weights(
+        self, basis: Callable[[Array], Array], hessian: Array, target: Array
+    ) -> Array:
+        """Return each row's weight in the sum of its arm's linear predictors over a ``target``.
+
+        That sum is linear in the outcomes, with the weights W X H⁻¹ (Σ target × x) (Chattopadhyay
+        & Zubizarreta, 2023). The target has a weight for every row under every arm.
+        """
+        rows = np.flatnonzero(target.any(axis=1))
+        totals = sum_blocks(
+            lambda part: target[rows[part]].T @ basis(self.task.columns[rows[part]]), len(rows), 64
+        )
+        pulls = (totals[:, self.source] * self.factors).T
+        directions = lapack.dpotrs(lower_root(hessian, 0), pulls, lower=True)[0].T
+        weights = np.zeros(len(target))
+        weights[self.task.rows] = self.predict(directions)[self.arm, np.arange(len(self.y))]
+        return weights * self.task.weights
 
     def tune(self, groups: Array, offset: Array) -> tuple[Array, Array, Array]:
         """Maximise the marginal likelihood. Return the penalties, coefficients and `grams`."""

@@ -11,7 +11,7 @@ import pandas as pd
 from scipy.optimize import nnls
 
 from bci_helpers.core.blocks import Array, in_parallel, serial_blas
-from bci_helpers.core.estimand import Estimand
+from bci_helpers.core.question import Estimand
 from bci_helpers.learners.baseline import averages
 from bci_helpers.learners.columns import Recipe, code, rounded
 from bci_helpers.learners.ridge import lower_root
@@ -19,11 +19,11 @@ from bci_helpers.learners.splines import splines, surface
 from bci_helpers.learners.task import FOLDS, Learner, Prediction, Task, inverse_link
 from bci_helpers.learners.trees import trees
 
-__all__ = ["FOLDS", "Chances", "Outcomes", "learn_chances", "learn_outcome"]
+__all__ = ["FOLDS", "Propensities", "Predictions", "learn_propensities", "learn_outcome"]
 
 QUICK: dict[str, Learner] = {"averages": averages, "splines": splines}
-FOR_CHANCES: dict[str, Learner] = QUICK | {"interactions": surface}  # trees added only time
-LEARNERS: dict[str, Learner] = FOR_CHANCES | {"boosted trees": trees}
+FOR_PROPENSITIES: dict[str, Learner] = QUICK | {"interactions": surface}  # trees added only time
+LEARNERS: dict[str, Learner] = FOR_PROPENSITIES | {"boosted trees": trees}
 HALF_STEPS = 12  # towards the most likely shares, which leave a useless learner under 0.0001
 UNSEEN_ERROR = 1.5  # the jackknife sees only variance; allow half as much again for squared bias
 BEYOND_OWN_ROWS = 2  # times the highest rate that an arm's own rows could put to the test
@@ -47,19 +47,21 @@ class Predictor(NamedTuple):
         return self.origin + self.unit * inverse_link(self.scale, etas).clip(*self.bounds)
 
 
-class Outcomes(NamedTuple):
+class Predictions(NamedTuple):
     """Out-of-fold means of the outcome, per unit of exposure, for every row under every arm."""
 
     means: Array  # rows × arms
     refitted: Array  # the same from the learners fitted to all folds, where that was asked for
-    rivals: Array  # rivals × rows × arms: the learners whose disagreement enters the interval
-    rival_weights: Array  # what each rival's squared disagreement adds to the variance
+    base_learners: Array  # base_learners × rows × arms: the learners whose disagreement enters the interval
+    disagreement_weights: Array  # what each rival's squared disagreement adds to the variance
     shares: dict[str, float]  # each learner's weight in the stack
     predictor: Predictor | None = None
+    # Given a target population (rows × arms), the weights by which the regression predicts it.
+    implied_weights: Callable[[Array], Array] | None = None
 
     @classmethod
-    def plain(cls, means: Array) -> "Outcomes":
-        """Wrap predictions that come from no stack, and so have no rivals."""
+    def plain(cls, means: Array) -> "Predictions":
+        """Wrap predictions that come from no stack, and so have no base_learners."""
         return cls(means, means, np.empty(0), np.empty(0), {})
 
     def predict(self, columns: Array) -> Array:
@@ -67,23 +69,15 @@ class Outcomes(NamedTuple):
         assert self.predictor is not None
         return np.tensordot(list(self.shares.values()), self.predictor(columns), 1).mean(axis=1)
 
-    def map(self, change: Callable[[Array], Array]) -> "Outcomes":
-        """Transform the stack's predictions and its rivals' alike."""
-        rivals = np.array([change(rival) for rival in self.rivals])
+    def map(self, change: Callable[[Array], Array]) -> "Predictions":
+        """Transform the stack's predictions and its base_learners' alike."""
+        base_learners = np.array([change(each) for each in self.base_learners])
         means = change(self.means)
         refitted = means if self.refitted is self.means else change(self.refitted)
-        return self._replace(means=means, refitted=refitted, rivals=rivals, predictor=None)
-
-    def doubts(self, result: Callable[[Array], Array]) -> list[Array]:
-        """Return how far each rival would move a ``result``, scaled by the rival's weight."""
-        of_stack = result(self.means)
-        return [
-            np.sqrt(weight) * (result(rival) - of_stack)
-            for rival, weight in zip(self.rivals, self.rival_weights, strict=True)
-        ]
+        return self._replace(means=means, refitted=refitted, base_learners=base_learners, predictor=None)
 
 
-class Chances(NamedTuple):
+class Propensities(NamedTuple):
     """Out-of-fold log probabilities of each class, for every row."""
 
     log_probabilities: Array  # rows × classes, kept away from zero for use as weights
@@ -115,7 +109,7 @@ def learn_outcome(
     quick: bool = False,
     poisson: bool = False,
     refit: bool = False,
-) -> Outcomes:
+) -> Predictions:
     """Predict each row's mean outcome under each arm, from the rows of the other folds.
 
     Parameters
@@ -131,14 +125,14 @@ def learn_outcome(
     exposure, weights : ndarray
         Time at risk and sampling weights. The target is E[y | arm, x] / E[exposure | arm, x].
     quick : bool
-        Use the splines alone, and return no rivals.
+        Use the splines alone, and return no base_learners.
     poisson : bool
         Take a count's variance to equal its mean, and do not estimate it.
     refit : bool
         Also fit each learner to all of the folds, and blend those with the same shares.
     """
-    observed = ~np.isnan(y)
-    rate = np.where(observed, y / exposure, 0)
+    observed = ~np.isnan(y) & (exposure > 0)
+    rate = np.divide(y, exposure, out=np.zeros(len(y)), where=observed)
     weights = observed * weights * exposure
     weights = weights / weights[observed].mean()
     origin, unit = 0.0, 1.0
@@ -167,28 +161,34 @@ def learn_outcome(
 
     # The truth may lie towards any rival: by that rival's support, or by as much as the blend is
     # unsure of its own predictions, which the jackknife measures from the folds' models.
-    rivals = means[:0] if quick or len(means) == 1 else means
+    base_learners = means[:0] if quick or len(means) == 1 else means
     by_fold = [_means(task, each.fitted[:FOLDS]) for each in learnt.values()]
     unsure = UNSEEN_ERROR * (FOLDS - 1) * np.tensordot(shares, by_fold, 1).var(axis=0).mean()
-    distances = np.array([np.mean((rival - blend) ** 2) for rival in rivals])
-    rival_weights = support[: len(rivals)] + unsure / (distances + unsure + EDGE)
+    distances = np.array([np.mean((each - blend) ** 2) for each in base_learners])
+    disagreement_weights = support[: len(base_learners)] + unsure / (distances + unsure + EDGE)
     named = dict(zip(learnt, shares.tolist(), strict=True))
     parts = [each.parts for each in learnt.values()]
     predictor = Predictor(recipes, parts, scale, (means.min(), means.max()), origin, unit)
     blend = origin + unit * blend
     refitted = origin + unit * np.tensordot(shares, every[:, :, 1], 1) if refit else blend
-    return Outcomes(blend, refitted, origin + unit * rivals, rival_weights, named, predictor)
+    stack = Predictions(blend, refitted, origin + unit * base_learners, disagreement_weights, named, predictor)
+    implied = [*learnt.values()][-1].implied_weights
+    if implied is None:
+        return stack
+    slopes = exposure[:, None] * task.curvature((blend - origin) / unit)
+    per_row = np.where(exposure > 0, exposure, 1)
+    return stack._replace(implied_weights=lambda target: implied(target * slopes) / per_row)
 
 
-def learn_chances(
+def learn_propensities(
     covariates: pd.DataFrame, labels: Array, *, weights: Array, folds: Array, quick: bool = False
-) -> Chances:
+) -> Propensities:
     """Predict each row's probability of each class, from the rows of the other folds.
 
     Three or more classes are each learnt against the rest. The arguments are as in `learn_outcome`.
     """
     coded, classes, no_arm = code(covariates), int(labels.max()) + 1, np.zeros(len(labels), int)
-    learners = QUICK if quick else FOR_CHANCES
+    learners = QUICK if quick else FOR_PROPENSITIES
 
     def against_the_rest(label: int) -> tuple[Array, Array]:
         task = Task(
@@ -211,11 +211,11 @@ def learn_chances(
     raw = np.column_stack(chances)
     raw = np.hstack([1 - raw, raw]) if classes == 2 else raw / raw.sum(axis=1, keepdims=True)
     # In a class of m rows, no weight may pass ∛m times the average. That tames a small table's
-    # weights and lets go as it grows. What imbalance remains shows as disagreement among rivals.
+    # weights and lets go as it grows. What imbalance remains shows as disagreement among base_learners.
     tamed = np.maximum(raw, raw.mean(axis=0) / np.cbrt(np.bincount(labels).clip(1)))
     tamed /= tamed.sum(axis=1, keepdims=True)
     named = dict(zip(learners, np.mean(shares, axis=0).tolist(), strict=False))
-    return Chances(np.log(tamed), np.log(raw), named)
+    return Propensities(np.log(tamed), np.log(raw), named)
 
 
 def _run(task: Task, learners: dict[str, Learner]) -> dict[str, Prediction]:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from bci_helpers.core.blocks import Array
+from bci_helpers.core.study import FOLDS
 from bci_helpers.models.families.links import expit
 
-FOLDS = 5  # ten cost half as much again, and were no more accurate
 # The corrected estimate's bias is a product of two models' errors, so a sample can train them.
 # The sample grows with the table, so that the bias still falls faster than the standard error.
 TRAINING_ROWS, TRAINING_SHARE = 24_000, 0.05
@@ -100,6 +100,7 @@ class Prediction(NamedTuple):
     relevance: Array  # for each column, roughly the variance of the prediction that is due to it
     # Their sum predicts other rows, as rows × folds × arms, at a large category's typical level.
     parts: tuple[Callable[[Array], Array], ...] = ()
+    implied_weights: Callable[[Array], Array] | None = None  # of the latest regression in it
 
     @property
     def held_out(self) -> Array:

@@ -14,7 +14,7 @@ from scipy.special import ndtr
 
 from bci_helpers.core import tables
 from bci_helpers.core.blocks import Array, Block, stack_blocks
-from bci_helpers.core.limits import check_size
+from bci_helpers.errors import check_size
 from bci_helpers.core.progress import progress_bar
 from bci_helpers.errors import ConvergenceError, TableError, choose
 from bci_helpers.models.additive import fit_additive

@@ -6,8 +6,8 @@ import numpy as np
 
 from bci_helpers.core import tables
 from bci_helpers.core.blocks import Array
-from bci_helpers.core.limits import check_draws
-from bci_helpers.core.study import allows_gaps
+from bci_helpers.errors import check_draws
+from bci_helpers.core.tables import allows_gaps
 from bci_helpers.errors import ConvergenceError, choose
 from bci_helpers.models import laplace
 from bci_helpers.models.base import Fit

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bci_helpers.core.limits import check_draws
+from bci_helpers.errors import check_draws
 from bci_helpers.core.seeds import entropy
 from bci_helpers.effect import Effect
 from bci_helpers.errors import choose

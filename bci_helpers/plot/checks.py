@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from bci_helpers.diagnostics.balance import WELL_BALANCED, Balance
+from bci_helpers.core.overlap import WELL_BALANCED, Balance
 from bci_helpers.plot.effects import posterior
 from bci_helpers.plot.style import COLOURS, axes, literal, panels
 from bci_helpers.result import Result

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bci_helpers.core.estimand import ESTIMANDS, Estimand
+from bci_helpers.core.question import ESTIMANDS, Estimand
 from bci_helpers.errors import choose
 from bci_helpers.result import Result, require_one
 from bci_helpers.sensitivity.bias import refuse_adjusted

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bci_helpers.core.blocks import Array
-from bci_helpers.core.estimand import Estimand
+from bci_helpers.core.question import Estimand
 from bci_helpers.core.intervals import CONTRAST_SCALES
 from bci_helpers.core.score import Sums, held_sums
-from bci_helpers.core.stabilise import LINKS
+from bci_helpers.core.posterior import LINKS
 from bci_helpers.core.study import Study
 from bci_helpers.learners.nuisance import dropout_weights, learn_study
-from bci_helpers.learners.stack import FOLDS, learn_chances
+from bci_helpers.learners.stack import FOLDS, learn_propensities
 
 
 class Predictions(NamedTuple):
@@ -36,8 +36,8 @@ class Moments(NamedTuple):
 def cross_fit(study: Study, estimand: Estimand, covariates: Sequence[Any]) -> Predictions:
     """Predict each fold from the others, by the stack's splines alone."""
     columns, arm = study.covariates[list(covariates)], study.arm.values
-    folds = study.folds(FOLDS)
-    chances = learn_chances(columns, arm, weights=study.weight.values, folds=folds, quick=True)
+    folds = study.folds
+    chances = learn_propensities(columns, arm, weights=study.weight.values, folds=folds, quick=True)
     return Predictions(learn_study(study, columns, quick=True).means, chances.for_weights(estimand))
 
 

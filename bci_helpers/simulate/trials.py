@@ -86,7 +86,7 @@ def wilson(n: int = 400, *, seed: Seed = None) -> Simulated:
 def wilson_full(n: int = 2063, *, seed: Seed = None, missing: bool = True) -> Simulated:
     """The whole trial, with the columns of ``load("wilson2017_full")`` and lost outcomes.
 
-    Outcomes are missing at random given the arm and the covariates: controls, and above all the
+    Predictions are missing at random given the arm and the covariates: controls, and above all the
     controls least likely to test, are lost more often, so the complete cases' raw difference is
     too small. The truths are for everyone randomised. ``missing=False`` with the same seed gives
     the same people with nothing lost.

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from bci_helpers.core.blocks import Array
-from bci_helpers.core.stabilise import LINKS
+from bci_helpers.core.posterior import LINKS
 from bci_helpers.models.priors import NormalPrior, Prior, PriorBuilder
 from bci_helpers.models.rows import Rows
 

@@ -1,6 +1,8 @@
-"""The estimand: which arms are compared, over whom, and how each row is weighted for that."""
+"""What is asked: the estimand, its contrast, and the options that each method can honour."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +11,49 @@ from bci_helpers.core.study import Study
 from bci_helpers.errors import TableError, choose
 
 ESTIMANDS = ("ate", "att", "atc", "ato")
-CONTRASTS = ("difference", "ratio", "odds_ratio")
+CONTRASTS = {"difference": "identity", "ratio": "log", "odds_ratio": "logit"}  # and their links
+
+ARMS, OUTCOMES, SLOPE, BART = (
+    "three or more arms",
+    "several outcomes",
+    "estimand='slope'",
+    "engine='bart'",
+)
+_RATIOS = ("contrast='ratio'", "contrast='odds_ratio'")
+_FORMULAS = ("outcome_model=", "propensity_model=")
+_SAMPLING = (ARMS, "cluster=", "weights=", "missing=")
+_REGRESSION = (OUTCOMES, SLOPE, "time=")
+_TARGETS = ("estimand='att'", "estimand='atc'", "estimand='ato'")
+
+# The options that each method, and each design, cannot honour. It accepts all others.
+METHODS = {
+    "one_step": (),
+    "balanced_bootstrap": (*_REGRESSION, BART, "estimand='ato'"),
+    "g_computation": (*_REGRESSION, BART, "estimand='ato'", "propensity_model= alone"),
+    "iptw": (OUTCOMES, SLOPE, BART, "population=False", "outcome_model= alone"),
+    "liao_zigler": (*_REGRESSION, BART, *_RATIOS, *_SAMPLING, "population=False", "outcome_model= alone"),
+    "entropic_tilting": (*_REGRESSION, *_TARGETS, *_RATIOS, *_SAMPLING, "by="),
+}
+REFUSED = METHODS | {
+    SLOPE: (
+        *(*_FORMULAS, *_RATIOS, BART, "family=", "exposure=", "time=", "horizon="),
+        *("treated=", "control=", "trim=", "population=False"),
+    ),
+    "time=": (OUTCOMES, BART, "family=", "exposure=", "outcome_model="),
+    BART: (ARMS, OUTCOMES, "cluster=", "a formula for both models"),
+    OUTCOMES: ("outcome_model=",),
+    "randomised=True": ("propensity_model=",),
+}
+
+
+def check_options(method: str, options: Mapping[str, bool]) -> None:
+    """Refuse by name an option that would be ignored, given whether each is in use."""
+    in_use = [name for name in options if options[name]]
+    for name in [choose(method, METHODS, "method"), *in_use]:
+        for option in in_use:
+            if option in REFUSED.get(name, ()):
+                instead = ", or use one_step, the default of estimate" * (name == method)
+                raise ValueError(f"{name} cannot take {option}. Leave it out{instead}.")
 
 
 @dataclass(frozen=True)
@@ -38,16 +82,16 @@ class Estimand:
 
         ``log_odds`` compares each other arm with the control, as (arms − 1) × rows × draws.
         """
-        rivals = _odds_against_own_arm(arm, log_odds)
+        odds = _odds_against_own_arm(arm, log_odds)
         if self.name == "ate":
-            weights = rivals[0] if len(rivals) == 1 else rivals.sum(axis=0)
+            weights = odds[0] if len(odds) == 1 else odds.sum(axis=0)
             return np.add(weights, 1, out=weights)
         if self.name == "ato":
             with np.errstate(divide="ignore"):
-                return 1 / (1 + np.sum(1 / rivals, axis=0))
+                return 1 / (1 + np.sum(1 / odds, axis=0))
         assert self.focus is not None
-        steps_to_focus = (self.focus - arm) % (len(rivals) + 1)
-        weights = rivals[steps_to_focus - 1, np.arange(len(arm))]
+        steps_to_focus = (self.focus - arm) % (len(odds) + 1)
+        weights = odds[steps_to_focus - 1, np.arange(len(arm))]
         weights[arm == self.focus] = 1
         return weights
 
@@ -73,14 +117,25 @@ class Estimand:
 
 
 def read_estimands(
-    study: Study, name: str, contrast: str, population: bool, chosen: int | None
+    study: Study, method: str, name: str, contrast: str, population: bool, chosen: int | None
 ) -> list[Estimand]:
-    """State what was asked for: each arm (or the ``chosen`` one) against the control.
+    """State what was asked for, if the method can give it: each arm against the control.
 
-    With several arms, each has its own treated rows, and so an ATT of its own.
+    ``chosen`` picks one arm. With several, each has its own treated rows, and so its own ATT.
     """
     choose(name, ESTIMANDS, "estimand")
     check_contrast(study, contrast)
+    in_use = {
+        f"estimand={name!r}": True,
+        f"contrast={contrast!r}": True,
+        ARMS: study.shape[1] > 2,
+        "by=": study.group.given,
+        "cluster=": study.cluster.given,
+        "weights=": study.weight.given,
+        "missing=": not study.observed.all() or any(x.hasnans for _, x in study.covariates.items()),
+        "population=False": not choose(population, [False, True], "value of population=:"),
+    }
+    check_options(method, in_use)
     compared = range(1, study.shape[1]) if chosen is None else [chosen]
     estimand = Estimand(name, contrast, population, (0, *compared))
     return [replace(estimand, arms=(0, arm)) for arm in compared] if name == "att" else [estimand]
@@ -89,6 +144,11 @@ def read_estimands(
 def check_contrast(study: Study, contrast: str) -> None:
     """Refuse a contrast that would mean nothing for this outcome."""
     choose(contrast, CONTRASTS, "contrast")
+    if contrast != "difference" and len(study.outcome.labels) > 1:
+        raise ValueError(
+            "Ordered levels have no zero, so a ratio of their means says nothing. Use a "
+            "difference, or the risk of a level or higher, as from a fit's at_least."
+        )
     if contrast == "odds_ratio" and study.scale != "logit":
         raise ValueError("The contrast 'odds_ratio' needs a binary outcome.")
     if contrast == "ratio" and not study.exposure.given:
@@ -128,3 +188,8 @@ def _odds_against_own_arm(arm: Array, log_odds: Array) -> Array:
     rows = np.arange(len(arm))
     others = (arm + np.arange(1, len(every))[:, None]) % len(every)
     return np.exp(every[others, rows] - every[arm, rows])
+
+
+def link_slope(link: str, mean: Array) -> Array:
+    """Return the derivative of a link at a mean, as the delta method needs it."""
+    return 1 / {"identity": np.ones_like(mean), "log": mean, "logit": mean * (1 - mean)}[link]

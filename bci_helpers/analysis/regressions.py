@@ -1,72 +1,76 @@
-"""The models that `estimate` builds from the names of columns, and a record of what each used."""
+"""The regressions that `estimate` builds from the names of columns, or reads from formulas."""
 
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from math import ceil, isfinite
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
+from scipy.special import softmax
 
-from bci_helpers.analysis.prepare import Prepared, as_column
+from bci_helpers.assemble import Answer, Call
 from bci_helpers.core import tables
-from bci_helpers.core.blocks import Array
-from bci_helpers.core.study import are_counts, is_skewed
-from bci_helpers.errors import choose
-from bci_helpers.estimators.inputs import Propensity
-from bci_helpers.estimators.survival import Survival
-from bci_helpers.learners.stack import Chances, Outcomes
-from bci_helpers.models.additive import capped
-from bci_helpers.models.base import Fit
+from bci_helpers.core.blocks import Array, Block, stack_blocks, sum_blocks
+from bci_helpers.core.overlap import Balance, check_collapse, check_overlap, measure_balance, standardised
+from bci_helpers.core.posterior import Information, Score, as_sums, averages
+from bci_helpers.core.progress import progress_bar
+from bci_helpers.core.question import Estimand, read_estimands, take_contrast
+from bci_helpers.core.sample import Bootstrap, Column, entropy
+from bci_helpers.core.study import Study, read_study, read_subgroups, are_counts, is_skewed
+from bci_helpers.core.wald import Estimates
+from bci_helpers.designs import nuisances
+from bci_helpers.designs.analysis import Analysis, Model
+from bci_helpers.designs.arms import arm_sums, by_arm
+from bci_helpers.effect import Effect
+from bci_helpers.errors import MAX_LEVELS, BalanceError, CollapseError, OverlapError, TableError, check_draws, choose, listing
+from bci_helpers.models.base import DESCRIPTION, Fit, LinearFit, check_same_rows, describe
+from bci_helpers.models.families.links import CUMULANTS, INVERSE_LINKS
+from bci_helpers.models.logistic import Logistic
+from bci_helpers.models.newton import minimise
+from bci_helpers.models.problem import Problem
+from bci_helpers.models.redundancy import independent_columns, invert, orthogonalise
+from bci_helpers.models.sampling import effective_size, resample
+from bci_helpers.learners.basis import capped
 from bci_helpers.models.families import FAMILIES
 from bci_helpers.models.fitting import fit_problem
-from bci_helpers.models.problem import Problem, column_problem, read_problem
+from bci_helpers.models.problem import column_problem, read_problem
 
-EVENTS_PER_SLOPE = 10  # the usual rule for a logistic regression
+EVENTS_PER_SLOPE = 10  # the usual rule for a logistic regression (Peduzzi et al., 1996)
 WITH_SPREAD = ("gaussian", "negativebinomial", "gamma", "hurdle_gamma")
 
 
-class Used(NamedTuple):
-    """What one model was, in words, and the covariates that it saw."""
+@dataclass(eq=False)
+class Regressions:
+    """States and fits one study's models, and keeps a description of each in ``models``."""
 
-    description: str
-    covariates: Sequence[Any]
-    shares: dict[str, float] | None = None  # of a stack's learners
+    study: Study
+    formulas: Mapping[str, str]
+    named_family: str | None
+    contrast: str
+    models: dict[str, Model] = field(default_factory=dict)
 
-
-class Learnt(NamedTuple):
-    """What the default learnt in one run, from which conditional effects and curves follow."""
-
-    models: "Models"
-    followed: Array  # each row's weight for dropout
-    chances: Chances | None = None
-    outcomes: Outcomes | None = None
-    survival: Survival | None = None
-    dose_terms: tuple[Array, Array] | None = None  # the dose and the outcome, less their means
-
-
-class Models:
-    """Reads the user's formula for a model where there is one, and otherwise builds the model."""
-
-    def __init__(
-        self, rows: Prepared, contrast: str, engine: str, draws: int, rng: np.random.Generator
-    ) -> None:
-        self.rows, self.study, self.listed = rows, rows.study, rows.listed
-        self.formulas, self.engine, self.draws, self.rng = rows.formulas, engine, draws, rng
-        self.family = rows.family or self._suitable_family(contrast)
-        self.seed = int(rng.integers(2**63))  # one set of bootstrap weights for every estimand
-        self.used: dict[str, Used] = {}
-        self.learnt: Learnt | None = None
-
-    @property
-    def covariates(self) -> pd.DataFrame:
-        """The columns for a model that has no formula."""
-        return self.study.covariates[self.listed]
-
-    def record_outcome(self, outcomes: Outcomes, scale: str) -> None:
-        """Note that the stack made these predictions."""
-        where = "" if scale == "identity" else f", on the {scale} scale"
-        refit = ", cross-fitted and then refitted" * (outcomes.refitted is not outcomes.means)
-        self.used["outcome_model"] = Used(f"the stack{where}{refit}", self.listed, outcomes.shares)
+    @cached_property
+    def family(self) -> str:
+        """The family that was named, or else one that suits the outcome."""
+        study, y = self.study, self.study.y[self.study.observed]
+        if self.named_family is not None:  # an ordinal outcome's mean level is a mean like any other
+            return "gaussian" if self.named_family in ("ordinal", "cumulative") else self.named_family
+        if study.scale == "logit":
+            return "bernoulli"
+        skewed_ratio = self.contrast == "ratio" and y.min() >= 0 and is_skewed(y)
+        on_the_log = study.scale == "log" or skewed_ratio
+        # A user's formula keeps the identity link that it appears to have.
+        if not study.exposure.given and (not on_the_log or "outcome_model" in self.formulas):
+            return "gaussian"
+        if tables.is_binary(y):  # an event that ends the time at risk cannot show overdispersion
+            return "poisson"
+        if are_counts(y):
+            return "negativebinomial"
+        return "gamma" if y.min() > 0 else "hurdle_gamma"
 
     @property
     def link(self) -> str:
@@ -79,12 +83,12 @@ class Models:
         if role in self.formulas:
             return self._read(role, exposure=study.exposure.name, gaps=True)
         data, beyond, by_group = self.columns
-        terms = self.listed + (by_group if self._has_events_for(by_group) else [])
+        terms = self.study.listed + (by_group if self._has_events_for(by_group) else [])
         varying = [name for name in terms if crossed and self._seen_in_every_arm(name)]
         if not self._has_events_for(varying):  # but subgroups must be free to differ
             varying = [name for name in varying if name == study.group.name]
-        form = _form(spline_df) + " within subgroups" * (len(terms) > len(self.listed))
-        self.used[role] = Used(form + ", with slopes by arm" * bool(varying), self.listed)
+        form = _form(spline_df) + " within subgroups" * (len(terms) > len(self.study.listed))
+        self.models[role] = Model(form + ", with slopes by arm" * bool(varying), self.study.listed)
         return column_problem(
             data,
             terms + beyond,
@@ -107,12 +111,12 @@ class Models:
             return self._read(role, treated=treated, labelled=True)
         data, beyond, by_group = self.columns
         # A few far values cannot be balanced, so they count as the largest ordinary one.
-        names = self.listed + by_group + ([] if to_balance else beyond)
+        names = self.study.listed + by_group + ([] if to_balance else beyond)
         if study.randomised and not to_balance:
             names = []
         else:
-            self.used[role] = Used(
-                _form(spline_df) + " within subgroups" * bool(by_group), self.listed
+            self.models[role] = Model(
+                _form(spline_df) + " within subgroups" * bool(by_group), self.study.listed
             )
         return column_problem(
             data,
@@ -132,11 +136,10 @@ class Models:
         problem = problem or self.outcome_problem(crossed=options.get("engine") != "bart")
         return self._fit("outcome_model", problem, family=self.family, **options)
 
-    def propensity(self, **options: Any) -> Propensity:
+    def propensity(self, **options: Any) -> Fit:
         """Fit the regression of the arm."""
         family = "bernoulli" if self.study.shape[1] == 2 else "categorical"
-        fit = self._fit("propensity_model", self.propensity_problem(), family=family, **options)
-        return Propensity(fit, self.study.arm.values)
+        return self._fit("propensity_model", self.propensity_problem(), family=family, **options)
 
     @cached_property
     def columns(self) -> tuple[pd.DataFrame, list[str], list[str]]:
@@ -149,7 +152,7 @@ class Models:
         Subgroups may differ in how the covariates act, so given the rows, each gets its own slopes.
         """
         study = self.study
-        data, beyond = study.covariates[self.listed].copy(), []
+        data, beyond = study.predictors.copy(), []
         for name in data.select_dtypes("number"):
             values = data[name].to_numpy()
             inside = capped(values)
@@ -157,7 +160,8 @@ class Models:
                 beyond.append(f"{name} (far values)")
                 data[name], data[beyond[-1]] = inside, values - inside
         products = self._by_subgroup(data.drop(columns=beyond)) if study.group.given else {}
-        added = products | {study.arm.name: as_column(study.arm.values, study.arm.labels)}
+        arm, labels = study.arm.values, study.arm.labels
+        added = products | {study.arm.name: pd.Categorical.from_codes(arm, labels) if len(labels) > 2 else 1.0 * arm}
         return pd.concat([data, pd.DataFrame(added)], axis=1), beyond, list(products)
 
     def _by_subgroup(self, data: pd.DataFrame) -> dict[str, Array]:
@@ -174,22 +178,23 @@ class Models:
 
     def _read(self, role: str, **options: Any) -> Problem:
         formula = self.formulas[role]
-        problem = read_problem(formula, self.rows.table, weights=self.study.weight.name, **options)
+        problem = read_problem(formula, self.study.table, weights=self.study.weight.name, **options)
         treatment = self.study.arm.name
         if role == "outcome_model":
             choose(treatment, problem.predictors, "treatment in the outcome model:")
-        self.used[role] = Used(formula, [name for name in problem.predictors if name != treatment])
+        self.models[role] = Model(formula, [name for name in problem.predictors if name != treatment])
         return problem
 
     def _fit(self, role: str, problem: Problem, **options: Any) -> Fit:
-        fit = fit_problem(problem, draws=self.draws, seed=self.rng, **options)
-        if role in self.used:
-            form, covariates, _ = self.used[role]
+        bootstrap = self.study.bootstrap
+        fit = fit_problem(problem, draws=bootstrap.draws, seed=bootstrap.stream(role), **options)
+        if role in self.models:
+            form, covariates, _ = self.models[role]
             if options.get("engine") == "bart":
                 form = "BART around splines"
-            elif role == "outcome_model" and role not in self.formulas:
-                form = f"{self.family}, {form}"
-            self.used[role] = Used(form, covariates)
+            elif role == "outcome_model":
+                form = f"{form} ({self.family})" if role in self.formulas else f"{self.family}, {form}"
+            self.models[role] = Model(form, covariates)
         return fit
 
     def _seen_in_every_arm(self, name: Any) -> bool:
@@ -212,22 +217,6 @@ class Models:
         if self.family == "bernoulli":  # the rarer of the two outcomes is what counts
             events = np.minimum(events, study.by_cell(study.observed).sum(axis=0) - events)
         return bool(events.min() >= EVENTS_PER_SLOPE * _slopes(data[names]))
-
-    def _suitable_family(self, contrast: str) -> str:
-        study = self.study
-        y: Array = study.outcome.values[study.observed]
-        if study.scale == "logit":
-            return "bernoulli"
-        skewed_ratio = contrast == "ratio" and y.min() >= 0 and is_skewed(y)
-        on_the_log = study.scale == "log" or skewed_ratio
-        # A user's formula keeps the identity link that it appears to have.
-        if not study.exposure.given and (not on_the_log or "outcome_model" in self.formulas):
-            return "gaussian"
-        if tables.is_binary(y):  # an event that ends the time at risk cannot show overdispersion
-            return "poisson"
-        if are_counts(y):
-            return "negativebinomial"
-        return "gamma" if y.min() > 0 else "hurdle_gamma"
 
 
 def _slopes(columns: pd.DataFrame) -> int:

@@ -1,0 +1,123 @@
+"""Sums, differences, products and quotients of results whose errors are known jointly."""
+
+import operator
+from dataclasses import replace
+from functools import partialmethod
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from bci_helpers.core.wald import Wald
+from bci_helpers.result import Result, summarise
+
+SIGNS = {
+    "+": (operator.add, "plus"),
+    "−": (operator.sub, "minus"),
+    "×": (operator.mul, "times"),
+    "÷": (operator.truediv, "over"),
+}
+
+
+class Arithmetic(Result):
+    """A result that can be combined with another from the same call, or with a number."""
+
+    __array_ufunc__ = None  # so that a NumPy number on the left leaves the work to us
+
+    def _combine(self, other: Any, sign: str, reflected: bool = False) -> Any:
+        if not isinstance(other, Result | Real):
+            return NotImplemented
+        pair = (other, self) if reflected else (self, other)
+        effects = [each for each in pair if isinstance(each, Result)]
+        _check_joint(effects, sign)
+        operation, word = SIGNS[sign]
+        if self.is_posterior:
+            numbers = summarise(operation(*(getattr(each, "draws", each) for each in pair)))
+        else:
+            numbers = _delta_method(operation, pair)
+
+        def described(field: str) -> Any:
+            first, last = getattr(effects[0], field), getattr(effects[-1], field)
+            return first if first == last else f"{first}, {word} {last}"
+
+        outcome = self.outcome
+        if len(effects) == 1 or effects[0].outcome != effects[1].outcome:
+            outcome = f" {sign} ".join(map(_operand, pair))
+        # The subgroups of one factor have rows of their own, while other effects share theirs.
+        factors = {str(each.subset).partition(" = ")[0] for each in effects}
+        apart = described("subset") != self.subset and len(factors) == 1 and self.arm_summaries
+        return replace(
+            self,
+            **numbers,
+            contrast=_contrast(sign, pair, effects),
+            outcome=outcome,
+            comparison=described("comparison"),
+            subset=described("subset"),
+            rows=sum(each.rows for each in effects) if apart else self.rows,
+            diagnostics={},
+            balance=None,
+            arm_summaries={},
+            notes={name: self.notes[name] for name in self.notes if _holds_for_all(name, effects)},
+            likelihood=None,
+            source=None,
+        )
+
+    __add__ = partialmethod(_combine, sign="+")
+    __sub__ = partialmethod(_combine, sign="−")
+    __mul__ = partialmethod(_combine, sign="×")
+    __truediv__ = partialmethod(_combine, sign="÷")
+    __radd__ = partialmethod(_combine, sign="+", reflected=True)
+    __rsub__ = partialmethod(_combine, sign="−", reflected=True)
+    __rmul__ = partialmethod(_combine, sign="×", reflected=True)
+    __rtruediv__ = partialmethod(_combine, sign="÷", reflected=True)
+    __neg__ = partialmethod(_combine, -1, "×", True)
+
+
+def _check_joint(effects: list[Result], sign: str) -> None:
+    if len(effects) == 1:
+        return
+    first, second = effects
+    if first.joint is None or first.joint != second.joint:
+        raise ValueError(
+            "These results' draws are not joint, so what is computed from both has no interval. "
+            "Get them from one call, with outcome=[...], by= or control=."
+        )
+    mixed = sign in "+−" and first.null != second.null
+    if mixed or (first.estimand == "att" and first.comparison != second.comparison):
+        raise ValueError(
+            "These results are on different scales, or are ATTs over different arms' rows, so "
+            "their difference is no effect. To compare two arms, make one of them the control."
+        )
+
+
+def _delta_method(operation: Any, pair: tuple[Any, Any]) -> dict[str, Any]:
+    """Carry the influences through, by differentiating along each with a tiny imaginary step."""
+    values = (x.mean + 1e-20j * x.influence if hasattr(x, "influence") else x for x in pair)
+    moved = operation(*values)
+    mean, influence = float(moved.real[0]), moved.imag * 1e20
+    sd, df = float(np.linalg.norm(influence)), min(getattr(getattr(x, "limits", 0), "df", np.inf) for x in pair)
+    return {"mean": mean, "sd": sd, "influence": influence, "limits": Wald(mean, sd, df)}
+
+
+def _contrast(sign: str, pair: tuple[Any, Any], effects: list[Result]) -> str:
+    """Name the scale of the result, which decides its null value and its headline."""
+    contrasts = {each.contrast for each in effects}
+    if len(effects) == 2 and len(contrasts) == 1 and effects[0].null and sign != "+":
+        return f"difference of {contrasts.pop()}s" if sign == "−" else contrasts.pop()
+    if any(each.null for each in effects) or (sign == "÷" and isinstance(pair[1], Result)):
+        return "quotient"
+    if sign == "×" and len(effects) == 2:
+        return "product"
+    return "quotient" if "quotient" in contrasts else effects[0].contrast
+
+
+def _operand(value: Any) -> str:
+    if not isinstance(value, Result):
+        return f"{value:,g}"
+    return f"({value.outcome})" if set(str(value.outcome)) & set("+−") else str(value.outcome)
+
+
+def _holds_for_all(heading: str, effects: list[Result]) -> bool:
+    """Keep a line of the report unless it counts one effect's own rows."""
+    own = heading in ("Missing", "Overlap", "Balance")
+    return not own or effects[0].notes.get(heading) == effects[-1].notes.get(heading)

@@ -1,0 +1,76 @@
+"""Survival curves and restricted means, drawn under the same weights as the risk at the horizon."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bci_helpers.core.blocks import Array
+from bci_helpers.core.posterior import draw
+from bci_helpers.core.question import take_contrast
+from bci_helpers.errors import choose
+from bci_helpers.result import FittedStudy, Result, describe_mean, equal_tails, summarise
+
+
+def fitted_study(effect: Result, name: str) -> FittedStudy:
+    """Return the rows and the models behind a result, for a method that needs them."""
+    if effect.source is None or not effect.source.nuisances:
+        raise ValueError(
+            f"{name}() needs a result straight from the default method of estimate, with no "
+            "outcome_model= or engine=. It is not for one that was derived from it (subtracted, "
+            "pooled, adjusted, a restricted mean or read from a file)."
+        )
+    return effect.source
+
+
+def survival(effect: Result, level: float) -> pd.DataFrame:
+    """Return both arms' survival curves. `Effect.survival` documents the table."""
+    source, tails = fitted_study(effect, "survival"), equal_tails(level)
+    times, risks = _draw(source, curves=True)
+    tables = []
+    for arm, draws in zip((0, source.arm), 1 - np.moveaxis(risks, -1, 0), strict=True):
+        bands = np.column_stack([draws.mean(axis=1), np.quantile(draws, tails, axis=1).T])
+        # Noise can make an estimated curve rise. Sorting mends that, and never adds error
+        # (Chernozhukov, Fernández-Val & Galichon, 2009).
+        table = pd.DataFrame(np.sort(bands, axis=0)[::-1], times, ["mean", "lower", "upper"])
+        table = table.reindex(table.index.union([0.0]), fill_value=1.0)
+        tables.append(table.reset_index(names="time").assign(arm=source.study.arm.labels[arm]))
+    return pd.concat(tables, ignore_index=True)[["arm", "time", "mean", "lower", "upper"]]
+
+
+def restricted_mean[E: Result](effect: E, contrast: str) -> E:
+    """Return the effect on the area under the survival curves."""
+    choose(contrast, ["difference", "ratio"], "contrast")
+    source = fitted_study(effect, "restricted_mean")
+    study, (_, (areas,)) = source.study, _draw(source, curves=False)
+    assert study.follow_up is not None
+    areas = areas.clip(1e-9 * study.horizon, study.horizon).T
+    return replace(
+        effect,
+        **summarise(take_contrast(contrast, *areas)),
+        contrast=contrast,
+        outcome=f"{study.follow_up.name} free of {study.outcome.name}, up to {study.horizon:g}",
+        arm_summaries={
+            label: {name: arm[name] for name in arm if name != "unadjusted"} | describe_mean(draws)
+            for (label, arm), draws in zip(effect.arm_summaries.items(), areas, strict=True)
+        },
+        diagnostics={name: value for name, value in effect.diagnostics.items() if name != "mcse"},
+        likelihood=None,
+        source=source._replace(nuisances=[], curves=[]),
+    )
+
+
+def _draw(source: FittedStudy, curves: bool) -> tuple[list[float], Array]:
+    """Return the times, and times × draws × (control, arm) from all of the imputed tables."""
+    if not source.curves:
+        raise ValueError("This needs times to an event: give estimate time= and horizon=.")
+    estimand, key = source.estimand, ("curves", curves)
+    if key not in source.cache:
+        runs: list[Any] = []
+        for run, own in zip(source.curves, source.nuisances, strict=True):
+            scores = run.risks(estimand) if curves else {0.0: run.restricted_mean(estimand)}
+            runs.append(draw([*scores.values()], own.study.bootstrap))
+        source.cache[key] = list(scores), np.concatenate(runs, axis=1)
+    times, draws = source.cache[key]
+    return times, draws[:, :, source.group][..., [0, estimand.arms.index(source.arm)]]

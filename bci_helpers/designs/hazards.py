@@ -1,0 +1,104 @@
+"""Models of the time to an event, or to censoring: a baseline hazard times a relative risk.
+
+Every subgroup and arm has a baseline of its own, so nothing makes the arms' hazards proportional.
+The relative risk is learnt from the covariates as a rate, with the baseline as the exposure.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from bci_helpers.core.blocks import Array
+from bci_helpers.core.study import Study
+from bci_helpers.designs.nuisances import learn
+from bci_helpers.learners.stack import Predictions
+
+MIN_EXPOSURE = 0.05  # a heuristic share of the average, lest the first events get huge residuals
+
+
+def exit_times(study: Study) -> Array:
+    """Return the times of follow-up. At a tie an event comes first, and censoring just after."""
+    assert study.follow_up is not None
+    time = study.follow_up.values
+    return np.where(study.outcome.values == 1, time, np.nextafter(time, np.inf))
+
+
+@dataclass(frozen=True, eq=False)
+class Baseline:
+    """A cumulative hazard for each subgroup and arm, as a step function of time."""
+
+    times: list[Array]  # of the steps
+    totals: list[Array]  # the height before the first step, and after each
+
+    @classmethod
+    def fit(cls, study: Study, happened: Array, risk: Array | float = 1.0) -> "Baseline":
+        """Estimate the hazard of ``happened``, for a row whose relative ``risk`` is 1.
+
+        Each step is Kaplan and Meier's, divided by the mean relative risk of those still at risk.
+        """
+        weight, exits, times, totals = study.weight.values, exit_times(study), [], []
+        for cell in range(np.prod(study.shape)):
+            own = study.cell == cell
+            distinct, position = np.unique(exits[own], return_inverse=True)
+            leaving, leaving_risk, ended = (
+                np.bincount(position, (weight * each)[own]) for each in (1, risk, happened)
+            )
+            at_risk, total_risk = (each[::-1].cumsum()[::-1] for each in (leaving, leaving_risk))
+            # If the last row ends, a sliver of it is left, so that the hazard stays finite.
+            left = (at_risk - ended).clip(weight[own].min(initial=1) / 2)
+            times.append(distinct)
+            totals.append(np.append(0, np.cumsum(np.log(at_risk / left) * at_risk / total_risk)))
+        return cls(times, totals)
+
+    def at(self, time: float) -> Array:
+        """Return every cell's cumulative hazard at one time."""
+        return np.array([self._of_cell(cell, time) for cell in range(len(self.times))])
+
+    def at_exit(self, study: Study) -> Array:
+        """Return the cumulative hazard of each row's own cell, at the row's own time."""
+        exits, totals = exit_times(study), np.empty(len(study))
+        for cell in range(len(self.times)):
+            own = study.cell == cell
+            totals[own] = self._of_cell(cell, exits[own])
+        return totals
+
+    def _of_cell(self, cell: int, time: Array | float) -> Array:
+        return self.totals[cell][np.searchsorted(self.times[cell], time, side="right")]
+
+
+def kaplan_meier_risk(study: Study) -> Array:
+    """Return the unadjusted risk by the horizon, as subgroups × arms."""
+    hazard = Baseline.fit(study, study.y).at(study.horizon).reshape(study.shape)
+    survivors = study.by_cell(exit_times(study) > study.horizon)
+    return np.where(survivors > 0, -np.expm1(-hazard), 1.0)
+
+
+class Hazard(NamedTuple):
+    """A row's cumulative hazard is its cell's baseline times its relative risk."""
+
+    baseline: Baseline
+    risks: Predictions  # out of fold, for every row under every arm
+    own: Array  # the same, under the row's own arm
+
+
+def learn_hazard(study: Study, covariates: pd.DataFrame, happened: Array, quick: bool) -> Hazard:
+    """Alternate between the baseline and the relative risks, as Breslow's fit of Cox's model."""
+    baseline = Baseline.fit(study, happened)
+    risks = Predictions.plain(np.ones((len(study), study.shape[1])))
+    informative = len(covariates.columns.difference([study.group.name])) and happened.any()
+    for pilot in (True, False) if informative else ():
+        exposure = baseline.at_exit(study)
+        risks = learn(
+            study,
+            covariates,
+            happened * 1.0,
+            arm=study.arm.values,
+            scale="log",
+            exposure=exposure.clip(MIN_EXPOSURE * exposure.mean()),
+            quick=quick or pilot,
+            poisson=True,
+        )
+        baseline = Baseline.fit(study, happened, study.of_own_arm(risks.means))
+    return Hazard(baseline, risks, study.of_own_arm(risks.means))

@@ -1,1 +1,0 @@
-"""Whether the arms overlap, and how well weighting balances them."""
