@@ -4,12 +4,12 @@ from importlib import import_module
 from types import ModuleType
 
 from bci_helpers import simulate
-from bci_helpers.analysis.doses import dose_response
+from bci_helpers.analysis.dose_response import dose_response
 from bci_helpers.analysis.estimate import estimate
 from bci_helpers.book.studies import simulation_study, stored_study
-from bci_helpers.data import DataUnavailableError, load
 from bci_helpers.core.overlap import Balance
-from bci_helpers.effect import Effect, compare
+from bci_helpers.data import DataUnavailableError, load
+from bci_helpers.effect import Effect, Effects, compare, read
 from bci_helpers.errors import (
     BalanceError,
     CollapseError,
@@ -21,7 +21,6 @@ from bci_helpers.estimators.balancing import balance
 from bci_helpers.estimators.bootstrap import balanced_bootstrap
 from bci_helpers.estimators.correction import one_step
 from bci_helpers.estimators.liao_zigler import liao_zigler
-from bci_helpers.estimators.policy import Policy
 from bci_helpers.estimators.pooling import pool
 from bci_helpers.estimators.standardisation import g_computation, unit_effects
 from bci_helpers.estimators.tilting import entropic_tilting
@@ -29,7 +28,6 @@ from bci_helpers.estimators.weighting import iptw
 from bci_helpers.models.bambi_fit import from_bambi
 from bci_helpers.models.base import Fit, LinearFit
 from bci_helpers.models.fitting import fit
-from bci_helpers.panels.estimate import difference_in_differences
 from bci_helpers.sensitivity.bias import adjust_for_bias, e_value, tipping_point
 from bci_helpers.sensitivity.bound import Confounding, confounding
 
@@ -41,6 +39,7 @@ __all__ = [
     "ConvergenceError",
     "DataUnavailableError",
     "Effect",
+    "Effects",
     "Fit",
     "LinearFit",
     "OverlapError",
@@ -64,6 +63,7 @@ __all__ = [
     "load",
     "one_step",
     "pool",
+    "read",
     "simulate",
     "simulation_study",
     "stored_study",

@@ -95,7 +95,10 @@ def _delta_method(operation: Any, pair: tuple[Any, Any]) -> dict[str, Any]:
     values = (x.mean + 1e-20j * x.influence if hasattr(x, "influence") else x for x in pair)
     moved = operation(*values)
     mean, influence = float(moved.real[0]), moved.imag * 1e20
-    sd, df = float(np.linalg.norm(influence)), min(getattr(getattr(x, "limits", 0), "df", np.inf) for x in pair)
+    sd, df = (
+        float(np.linalg.norm(influence)),
+        min(getattr(getattr(x, "limits", 0), "df", np.inf) for x in pair),
+    )
     return {"mean": mean, "sd": sd, "influence": influence, "limits": Wald(mean, sd, df)}
 
 

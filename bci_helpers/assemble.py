@@ -85,6 +85,7 @@ class Call:
         adjusting = [analysis.models[role] for role in ADJUSTING if role in analysis.models]
         source = FittedStudy(
             study,
+            analysis.study,
             estimand,
             tuple(dict.fromkeys(name for model in adjusting for name in model.covariates)),
             [run.nuisances for run in runs if run.nuisances],
@@ -105,7 +106,9 @@ class Call:
             "joint": self.joint if shared else f"{self.joint} {study.group.name}",
         }
         if study.follow_up is not None:
-            described["outcome"] = f"{study.outcome.name} by {study.follow_up.name} = {study.horizon:g}"
+            described["outcome"] = (
+                f"{study.outcome.name} by {study.follow_up.name} = {study.horizon:g}"
+            )
         pooled = _pool(runs, means)
         counts = [_count(study, analysis, arm) for arm in estimand.arms]
         caution = " ".join([analysis.caution, *_left_out(study)]).strip()
@@ -116,7 +119,10 @@ class Call:
             for group, level in enumerate(study.group.labels):
                 fields = pooled.compare(estimand.contrast, group, column)
                 own = dict(analysis.fields(group, arm)) if analysis.fields else {}
-                fields["diagnostics"] = {**analysis.diagnostics, **own.pop("diagnostics", fields["diagnostics"])}
+                fields["diagnostics"] = {
+                    **analysis.diagnostics,
+                    **own.pop("diagnostics", fields["diagnostics"]),
+                }
                 fields["notes"] = {"Caution": caution, **own.pop("notes", {})}
                 fields["arm_summaries"] = {
                     labels[estimand.arms[each]]: {
@@ -225,4 +231,6 @@ def _count(study: Study, analysis: Analysis, arm: int) -> dict[str, Array]:
 
 def _left_out(study: Study) -> list[str]:
     levels = ", ".join(str(level) for _, level in study.left_out)
-    return [f"There is no answer where {study.group.name} is {levels}: see left_out."] * bool(levels)
+    return [f"There is no answer where {study.group.name} is {levels}: see left_out."] * bool(
+        levels
+    )

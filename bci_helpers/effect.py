@@ -286,7 +286,14 @@ def compare(effects: Mapping[Any, Effect], level: float = 0.95) -> pd.DataFrame:
     if not isinstance(effects, Mapping):
         raise TypeError('compare needs a label for each effect, as in {"IPTW": a, "tilted": b}.')
     rows = [
-        (each.estimand.upper(), each.contrast, each.mean, each.median, each.sd, *each.interval(level))
+        (
+            each.estimand.upper(),
+            each.contrast,
+            each.mean,
+            each.median,
+            each.sd,
+            *each.interval(level),
+        )
         for each in effects.values()
     ]
     columns = ["estimand", "contrast", "mean", "median", "sd", "lower", "upper"]

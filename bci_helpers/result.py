@@ -53,7 +53,8 @@ class Diagnostics(Mapping[str, Any]):
 class FittedStudy(NamedTuple):
     """The rows and the models behind a result of `estimate`, and the result's place in them."""
 
-    study: Study
+    study: Study  # as it was read
+    completed: Study  # with its covariates imputed, once
     estimand: Estimand
     adjusted_for: tuple[Any, ...]  # the covariates that some model used
     nuisances: list[Nuisances]  # one for each imputed table, or none if the method has none

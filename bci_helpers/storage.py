@@ -28,7 +28,9 @@ class TabulatedLimits:
     df: float
 
     def __call__(self, level: float) -> tuple[float, float]:
-        lower, upper = (float(np.interp(level, LEVELS, each)) for each in zip(*self.ends, strict=True))
+        lower, upper = (
+            float(np.interp(level, LEVELS, each)) for each in zip(*self.ends, strict=True)
+        )
         return lower, upper
 
 
@@ -41,7 +43,9 @@ def to_tree(effect: Result) -> "DataTree":
     description = {name: value for name, value in saved.items() if name not in UNSAVED}
     description["arm_summaries"] = list(effect.arm_summaries.items())
     description["diagnostics"] = {
-        name: value for name, value in effect.diagnostics.items() if isinstance(value, Number | str | dict)
+        name: value
+        for name, value in effect.diagnostics.items()
+        if isinstance(value, Number | str | dict)
     }
     if effect.limits is not None:
         ends = [effect.limits(level) for level in LEVELS]
@@ -94,5 +98,6 @@ def to_json(value: Any) -> str:
 
 def from_json(text: str) -> Any:
     return json.loads(
-        text, object_hook=lambda each: pd.Timestamp(each["timestamp"]) if "timestamp" in each else each
+        text,
+        object_hook=lambda each: pd.Timestamp(each["timestamp"]) if "timestamp" in each else each,
     )

@@ -1,42 +1,25 @@
 """`dose_response`: from a table and some doses to the effect of each."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from math import ceil, isfinite
+from collections.abc import Sequence
+from functools import partial
+from math import isfinite
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import pandas as pd
-from scipy import sparse
-from scipy.special import softmax
 
-from bci_helpers.assemble import Call, keys
-from bci_helpers.core import tables
-from bci_helpers.core.blocks import Array, Block, stack_blocks, sum_blocks
-from bci_helpers.core.overlap import Balance, check_collapse, check_overlap, measure_balance, standardised
-from bci_helpers.core.posterior import Information, Score, as_sums, averages
-from bci_helpers.core.progress import progress_bar
-from bci_helpers.core.question import check_contrast, read_estimands, take_contrast
-from bci_helpers.core.sample import Bootstrap, Column, entropy
-from bci_helpers.core.study import Study, read_study, read_subgroups, are_counts, is_skewed
-from bci_helpers.core.wald import Estimates
-from bci_helpers.designs import doses
-from bci_helpers.designs.analysis import Analysis, Model
-from bci_helpers.designs.arms import arm_sums, by_arm
-from bci_helpers.effect import Effects
-from bci_helpers.errors import MAX_LEVELS, BalanceError, CollapseError, OverlapError, TableError, check_draws, choose, listing
-from bci_helpers.models.base import DESCRIPTION, Fit, LinearFit, check_same_rows, describe
-from bci_helpers.models.families.links import CUMULANTS, INVERSE_LINKS
-from bci_helpers.models.logistic import Logistic
-from bci_helpers.models.newton import minimise
-from bci_helpers.models.problem import Problem
-from bci_helpers.models.redundancy import independent_columns, invert, orthogonalise
-from bci_helpers.models.sampling import effective_size, resample
 from bci_helpers.analysis.estimate import run_design
 from bci_helpers.analysis.notes import annotate
 from bci_helpers.analysis.reading import read_studies
+from bci_helpers.assemble import Call, keys
+from bci_helpers.core import tables
+from bci_helpers.core.blocks import Array
+from bci_helpers.core.question import check_contrast
+from bci_helpers.core.study import Study
+from bci_helpers.designs import doses
+from bci_helpers.designs.analysis import Analysis
+from bci_helpers.effect import Effects
+from bci_helpers.errors import MAX_LEVELS
 
 DECILES = np.arange(1, 10) / 10
 

@@ -1,45 +1,36 @@
 """`estimate`: from a table and the names of its columns to an effect, in one call."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import product
-from math import ceil, isfinite
-from numbers import Real
-from typing import Any, NamedTuple
+from math import ceil
+from typing import Any
 
 import numpy as np
-import pandas as pd
-from scipy import sparse
-from scipy.special import softmax
 
-from bci_helpers.assemble import Answer, Call, keys
-from bci_helpers.core import tables
-from bci_helpers.core.blocks import Array, Block, stack_blocks, sum_blocks
-from bci_helpers.core.overlap import Balance, check_collapse, check_overlap, measure_balance, standardised
-from bci_helpers.core.posterior import Information, Score, as_sums, averages
-from bci_helpers.core.progress import progress_bar
-from bci_helpers.core.question import ARMS, BART, CONTRASTS, ESTIMANDS, OUTCOMES, SLOPE, Estimand, check_options, read_estimands, take_contrast
-from bci_helpers.core.sample import Bootstrap, Column, entropy
-from bci_helpers.core.study import Study, read_study, read_subgroups, are_counts, is_skewed
-from bci_helpers.core.wald import Estimates
-from bci_helpers.designs import arms, nuisances, slopes, survival, visits
-from bci_helpers.designs.analysis import Analysis, Model
-from bci_helpers.designs.arms import arm_sums, by_arm
-from bci_helpers.effect import Effect
-from bci_helpers.errors import MIN_DRAWS, BalanceError, CollapseError, OverlapError, TableError, check_draws, choose, listing
-from bci_helpers.models.base import DESCRIPTION, Fit, LinearFit, check_same_rows, describe
-from bci_helpers.models.families.links import CUMULANTS, INVERSE_LINKS
-from bci_helpers.models.logistic import Logistic
-from bci_helpers.models.newton import minimise
-from bci_helpers.models.problem import Problem
-from bci_helpers.models.redundancy import independent_columns, invert, orthogonalise
-from bci_helpers.models.sampling import effective_size, resample
 from bci_helpers.analysis import imputation, methods
 from bci_helpers.analysis.notes import annotate
 from bci_helpers.analysis.reading import read_studies
 from bci_helpers.analysis.regressions import Regressions
+from bci_helpers.assemble import Answer, Call, keys
+from bci_helpers.core import tables
+from bci_helpers.core.blocks import Array
+from bci_helpers.core.question import (
+    ARMS,
+    BART,
+    CONTRASTS,
+    ESTIMANDS,
+    OUTCOMES,
+    SLOPE,
+    check_options,
+    read_estimands,
+)
+from bci_helpers.core.study import Study
+from bci_helpers.designs import arms, nuisances, slopes, survival, visits
+from bci_helpers.designs.analysis import Analysis
 from bci_helpers.designs.follow_up import check_horizon
+from bci_helpers.errors import MIN_DRAWS, OverlapError, check_draws, choose
 
 BOOTSTRAP_DRAWS, REGRESSION_DRAWS, BART_DRAWS = 2000, 4000, 800
 # Trees mix slowly, so only separate runs of both models show how far the answer moves.

@@ -10,14 +10,14 @@ from scipy.special import expit, logit
 
 from bci_helpers.analysis.models import Learnt
 from bci_helpers.core.blocks import Array
+from bci_helpers.core.overlap import TOLERATED_SHARE, lacks_support, unsupported
 from bci_helpers.core.question import Estimand
 from bci_helpers.core.study import Study
-from bci_helpers.core.overlap import TOLERATED_SHARE, lacks_support, unsupported
 from bci_helpers.errors import TableError
 from bci_helpers.estimators.conditional import Conditional, Readings
 from bci_helpers.learners.columns import recode
 from bci_helpers.learners.nuisance import learn_mean, learn_study
-from bci_helpers.learners.stack import FOLDS, Propensities, Predictions
+from bci_helpers.learners.stack import FOLDS, Predictions, Propensities
 
 MIN_ROWS = 10  # or clusters, on each side of the comparison: two for each fold
 MIN_SURPRISE = 0.05  # of the usual surprise in a row's treatment, which its reading divides by

@@ -1,41 +1,19 @@
 """For each method of `estimate` that needs regressions: build them, and call its estimator."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from math import ceil, isfinite
-from numbers import Real
-from typing import Any, NamedTuple
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
-import numpy as np
-import pandas as pd
-from scipy import sparse
-from scipy.special import softmax
-
-from bci_helpers.assemble import Answer, Call
-from bci_helpers.core import tables
-from bci_helpers.core.blocks import Array, Block, stack_blocks, sum_blocks
-from bci_helpers.core.overlap import Balance, check_collapse, check_overlap, measure_balance, standardised
-from bci_helpers.core.posterior import Information, Score, as_sums, averages
-from bci_helpers.core.progress import progress_bar
-from bci_helpers.core.question import Estimand, read_estimands, take_contrast
-from bci_helpers.core.sample import Bootstrap, Column, entropy
-from bci_helpers.core.study import Study, read_study, read_subgroups, are_counts, is_skewed
-from bci_helpers.core.wald import Estimates
+from bci_helpers.analysis.regressions import Regressions
+from bci_helpers.core.blocks import Array
+from bci_helpers.core.overlap import measure_balance
+from bci_helpers.core.question import Estimand
+from bci_helpers.core.study import Study
 from bci_helpers.designs import nuisances, survival
 from bci_helpers.designs.analysis import Analysis, Model
-from bci_helpers.designs.arms import arm_sums, by_arm
-from bci_helpers.effect import Effect
-from bci_helpers.errors import MAX_LEVELS, BalanceError, CollapseError, OverlapError, TableError, check_draws, choose, listing
-from bci_helpers.models.base import DESCRIPTION, Fit, LinearFit, check_same_rows, describe
-from bci_helpers.models.families.links import CUMULANTS, INVERSE_LINKS
-from bci_helpers.models.logistic import Logistic
-from bci_helpers.models.newton import minimise
-from bci_helpers.models.problem import Problem
-from bci_helpers.models.redundancy import independent_columns, invert, orthogonalise
-from bci_helpers.models.sampling import effective_size, resample
-from bci_helpers.analysis.regressions import Regressions
+from bci_helpers.errors import BalanceError, CollapseError
 from bci_helpers.estimators import bootstrap
 from bci_helpers.estimators.correction import correct_posterior
 from bci_helpers.estimators.inputs import TreatmentModel
@@ -53,7 +31,9 @@ ROWS_PER_SPLINE_COLUMN = 15  # in the smallest arm; a heuristic that the stored 
 type Estimator = Callable[[Estimand], Analysis]
 
 
-def analyse(built: Regressions, method: str, trees: bool, estimands: list[Estimand]) -> list[Analysis]:
+def analyse(
+    built: Regressions, method: str, trees: bool, estimands: list[Estimand]
+) -> list[Analysis]:
     """Check overlap on every covariate, fit the method's models, and apply it to each estimand."""
     log_scores = nuisances.screen(built.study, estimands)
     analyses = map(ESTIMATORS[method](built, log_scores, trees), estimands)
@@ -87,7 +67,9 @@ def one_step(built: Regressions, log_scores: Array, trees: bool) -> Estimator:
     def estimator(estimand: Estimand) -> Analysis:
         propensity = model if learnt is None else learnt.for_weights(estimand)
         analysis = correct_posterior(study, estimand, outcome, propensity, bool(engine))
-        method = analysis.method if built.formulas else "BART around splines, with a one-step correction"
+        method = (
+            analysis.method if built.formulas else "BART around splines, with a one-step correction"
+        )
         return replace(analysis, method=method, models=models)
 
     return estimator
@@ -102,7 +84,9 @@ def balanced_bootstrap(built: Regressions, log_scores: Array, trees: bool) -> Es
     def attempt(estimand: Estimand, spline_df: int) -> Analysis:
         outcome = built.outcome_problem(spline_df, crossed=False)  # it is fitted arm by arm
         propensity = built.propensity_problem(spline_df, to_balance=True)
-        return bootstrap.balance_and_refit(study, estimand, outcome, built.link, propensity, log_scores)
+        return bootstrap.balance_and_refit(
+            study, estimand, outcome, built.link, propensity, log_scores
+        )
 
     def estimator(estimand: Estimand) -> Analysis:
         for spline_df in () if len(built.formulas) == 2 else SPLINE_DF:

@@ -35,7 +35,10 @@ def annotate(
     if (balance := effect.balance) is not None:
         units = [arm.get("clusters", arm["rows"]) for arm in effect.arm_summaries.values()]
         notes |= _overlap_and_balance(balance, study.randomised, units)
-        if any((balance.ess.ess < FRAGILE_SHARE * balance.ess.n) & (balance.ess.ess < balance.ess.n.min())):
+        if any(
+            (balance.ess.ess < FRAGILE_SHARE * balance.ess.n)
+            & (balance.ess.ess < balance.ess.n.min())
+        ):
             cautions.append(
                 "A small part of one arm carries its weight, so the result leans on a few rows. "
                 'See whether other methods and estimand="ato" agree.'
@@ -43,7 +46,7 @@ def annotate(
     notes |= {
         "Models": _models(analysis.models),
         "Design": _design(study),
-        "Missing": _missing(source, analysis.study),
+        "Missing": _missing(source),
         "Caution": " ".join(cautions).strip(),
         "Assumes": _assumptions(study, source.adjusted_for, analysis.study),
     }
@@ -84,7 +87,9 @@ def _design(study: Study) -> str:
         weights = study.weight.values
         size = weights.sum() ** 2 / (weights @ weights)
         parts.append(f"Weighted by {study.weight.name}: {len(study):,} rows count as {size:,.0f}.")
-    categories = study.covariates.select_dtypes("category").drop(columns=study.group.name, errors="ignore")
+    categories = study.covariates.select_dtypes("category").drop(
+        columns=[study.group.name], errors="ignore"
+    )
     if numbered := [name for name, x in categories.items() if x.cat.categories.dtype.kind == "i"]:
         parts.append(f"The numbers in {_names(numbered)} are taken as labels, not quantities.")
     if len(levels) > 1:
@@ -95,8 +100,8 @@ def _design(study: Study) -> str:
     return " ".join(parts)
 
 
-def _missing(source: FittedStudy, analysed: Study) -> str:
-    study = source.study
+def _missing(source: FittedStudy) -> str:
+    study, analysed = source.study, source.completed
 
     def by_arm(gaps: Array) -> str:
         counts, sizes = study.by_cell(gaps)[source.group], study.by_cell(gaps | True)[source.group]

@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 
 from bci_helpers.core import tables
-from bci_helpers.core.blocks import Array, stack_blocks, sum_blocks
+from bci_helpers.core.blocks import Array, stack_blocks
 from bci_helpers.core.overlap import standardised
 from bci_helpers.core.sample import Bootstrap, Column
-from bci_helpers.core.study import Study, natural_scale, read_study, read_subgroups
+from bci_helpers.core.study import Study, read_study, read_subgroups
 from bci_helpers.designs.follow_up import with_follow_up
 from bci_helpers.errors import MAX_LEVELS, OverlapError, TableError, check_size, choose
 from bci_helpers.models import formulas as formula_reader
@@ -99,7 +99,9 @@ def read_studies(
             dose=dose,
         )
         timed = time is not None or horizon is not None
-        studies.append(with_follow_up(study, table, time, horizon) if timed else _with_family(study, family))
+        studies.append(
+            with_follow_up(study, table, time, horizon) if timed else _with_family(study, family)
+        )
     _check_clusters(studies[0])
     return _on_one_sample(studies, list(factors.values()), seed), arms.chosen
 
@@ -110,7 +112,11 @@ def _on_one_sample(studies: list[Study], factors: list[Column], seed: Any) -> li
     first = studies[0].take(order)
     cluster = replace(first.cluster, values=pd.factorize(first.cluster.values)[0])
     # Where the arm changes tells tables apart, so that one seed gives them independent draws.
-    pattern = zlib.crc32(np.packbits(np.diff(first.dose.values) > 0 if first.dose else np.diff(first.arm.values) != 0))
+    pattern = zlib.crc32(
+        np.packbits(
+            np.diff(first.dose.values) > 0 if first.dose else np.diff(first.arm.values) != 0
+        )
+    )
     entropy = [np.random.default_rng(seed).integers(2**63), pattern]
     first = replace(first, cluster=cluster, bootstrap=Bootstrap.over(cluster.values, 0, entropy))
     return [
@@ -157,13 +163,16 @@ def _leverage(covariates: pd.DataFrame) -> Array:
     levels = covariates.select_dtypes("category").nunique()
     usable = covariates.drop(columns=levels.index[levels > MAX_LEVELS])
     check_size(len(usable), usable.shape[1] + levels[levels <= MAX_LEVELS].sum())
-    usable = usable.fillna({name: x.mean() for name, x in usable.items() if x.dtype == float and x.hasnans})
+    usable = usable.fillna(
+        {name: x.mean() for name, x in usable.items() if x.dtype == float and x.hasnans}
+    )
     matrix = np.reshape([values for _, values in standardised(usable)], (-1, len(usable)))
     if not matrix.size:
         return np.zeros(len(usable))
     precision = np.linalg.pinv(matrix @ matrix.T / len(usable), 1e-9, hermitian=True)
     distances = stack_blocks(
-        lambda rows: np.sum(precision @ matrix[:, rows] * matrix[:, rows], axis=0), *matrix.shape[::-1]
+        lambda rows: np.sum(precision @ matrix[:, rows] * matrix[:, rows], axis=0),
+        *matrix.shape[::-1],
     )
     return distances.round(7)
 
@@ -189,7 +198,9 @@ def _read_outcome(values: pd.Series, family: str | None, gaps: bool) -> Column:
     if family in ("ordinal", "cumulative") and tables.is_ordered(values):
         tables.clean(values, gaps)
         codes = values.cat.codes.to_numpy()
-        return Column(values.name, np.where(codes < 0, np.nan, codes + 1), tuple(values.cat.categories))
+        return Column(
+            values.name, np.where(codes < 0, np.nan, codes + 1), tuple(values.cat.categories)
+        )
     if family in ("ordinal", "cumulative") and tables.clean(values, gaps).dtype == "category":
         raise TableError(
             f"The labels of {values.name!r} have no declared order. Give them one, with "

@@ -1,43 +1,23 @@
 """The regressions that `estimate` builds from the names of columns, or reads from formulas."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
-from math import ceil, isfinite
-from numbers import Real
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
-from scipy.special import softmax
 
-from bci_helpers.assemble import Answer, Call
 from bci_helpers.core import tables
-from bci_helpers.core.blocks import Array, Block, stack_blocks, sum_blocks
-from bci_helpers.core.overlap import Balance, check_collapse, check_overlap, measure_balance, standardised
-from bci_helpers.core.posterior import Information, Score, as_sums, averages
-from bci_helpers.core.progress import progress_bar
-from bci_helpers.core.question import Estimand, read_estimands, take_contrast
-from bci_helpers.core.sample import Bootstrap, Column, entropy
-from bci_helpers.core.study import Study, read_study, read_subgroups, are_counts, is_skewed
-from bci_helpers.core.wald import Estimates
-from bci_helpers.designs import nuisances
-from bci_helpers.designs.analysis import Analysis, Model
-from bci_helpers.designs.arms import arm_sums, by_arm
-from bci_helpers.effect import Effect
-from bci_helpers.errors import MAX_LEVELS, BalanceError, CollapseError, OverlapError, TableError, check_draws, choose, listing
-from bci_helpers.models.base import DESCRIPTION, Fit, LinearFit, check_same_rows, describe
-from bci_helpers.models.families.links import CUMULANTS, INVERSE_LINKS
-from bci_helpers.models.logistic import Logistic
-from bci_helpers.models.newton import minimise
-from bci_helpers.models.problem import Problem
-from bci_helpers.models.redundancy import independent_columns, invert, orthogonalise
-from bci_helpers.models.sampling import effective_size, resample
-from bci_helpers.learners.basis import capped
+from bci_helpers.core.blocks import Array
+from bci_helpers.core.study import Study, are_counts, is_skewed
+from bci_helpers.designs.analysis import Model
+from bci_helpers.errors import choose
+from bci_helpers.models.additive import capped
+from bci_helpers.models.base import Fit
 from bci_helpers.models.families import FAMILIES
 from bci_helpers.models.fitting import fit_problem
-from bci_helpers.models.problem import column_problem, read_problem
+from bci_helpers.models.problem import Problem, column_problem, read_problem
 
 EVENTS_PER_SLOPE = 10  # the usual rule for a logistic regression (Peduzzi et al., 1996)
 WITH_SPREAD = ("gaussian", "negativebinomial", "gamma", "hurdle_gamma")
@@ -57,8 +37,12 @@ class Regressions:
     def family(self) -> str:
         """The family that was named, or else one that suits the outcome."""
         study, y = self.study, self.study.y[self.study.observed]
-        if self.named_family is not None:  # an ordinal outcome's mean level is a mean like any other
-            return "gaussian" if self.named_family in ("ordinal", "cumulative") else self.named_family
+        if (
+            self.named_family is not None
+        ):  # an ordinal outcome's mean level is a mean like any other
+            return (
+                "gaussian" if self.named_family in ("ordinal", "cumulative") else self.named_family
+            )
         if study.scale == "logit":
             return "bernoulli"
         skewed_ratio = self.contrast == "ratio" and y.min() >= 0 and is_skewed(y)
@@ -161,7 +145,9 @@ class Regressions:
                 data[name], data[beyond[-1]] = inside, values - inside
         products = self._by_subgroup(data.drop(columns=beyond)) if study.group.given else {}
         arm, labels = study.arm.values, study.arm.labels
-        added = products | {study.arm.name: pd.Categorical.from_codes(arm, labels) if len(labels) > 2 else 1.0 * arm}
+        added = products | {
+            study.arm.name: pd.Categorical.from_codes(arm, labels) if len(labels) > 2 else 1.0 * arm
+        }
         return pd.concat([data, pd.DataFrame(added)], axis=1), beyond, list(products)
 
     def _by_subgroup(self, data: pd.DataFrame) -> dict[str, Array]:
@@ -182,7 +168,9 @@ class Regressions:
         treatment = self.study.arm.name
         if role == "outcome_model":
             choose(treatment, problem.predictors, "treatment in the outcome model:")
-        self.models[role] = Model(formula, [name for name in problem.predictors if name != treatment])
+        self.models[role] = Model(
+            formula, [name for name in problem.predictors if name != treatment]
+        )
         return problem
 
     def _fit(self, role: str, problem: Problem, **options: Any) -> Fit:
@@ -193,7 +181,9 @@ class Regressions:
             if options.get("engine") == "bart":
                 form = "BART around splines"
             elif role == "outcome_model":
-                form = f"{form} ({self.family})" if role in self.formulas else f"{self.family}, {form}"
+                form = (
+                    f"{form} ({self.family})" if role in self.formulas else f"{self.family}, {form}"
+                )
             self.models[role] = Model(form, covariates)
         return fit
 

@@ -140,7 +140,8 @@ def check_collapse(study: Study, estimand: Estimand, weights: Array) -> None:
             raise CollapseError(
                 f"The weights have collapsed: the {len(own):,} {study.arm_name(arm)} rows count as "
                 f'{ess:.1f}. Ask for estimand="ato", trim, or simplify the propensity model.'
-                + f" Look for an extreme {study.weight.name!r} too." * study.weight.given
+                + f" Look for an extreme {study.weight.name!r} too."
+                * study.weight.given
             )
 
 

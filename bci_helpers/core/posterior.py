@@ -129,9 +129,7 @@ class Score:
     resampled: bool = False  # whether the first axis is the draws already, as when models vary
 
     @classmethod
-    def linear(
-        cls, estimate: Array, influence: Array, df: Array, bootstrap: Bootstrap
-    ) -> "Score":
+    def linear(cls, estimate: Array, influence: Array, df: Array, bootstrap: Bootstrap) -> "Score":
         """Score some estimates from each row's influence on them (rows × estimates)."""
         totals = np.zeros((bootstrap.units, len(estimate)))
         np.add.at(totals, bootstrap.unit, influence - influence.mean(axis=0))
@@ -167,7 +165,9 @@ def draw(scores: Sequence[Score], bootstrap: Bootstrap) -> list[Array]:
     drawn = np.split(bootstrap.sum_units(np.hstack(columns)), ends, axis=1) if columns else []
     means = []
     for score in scores:
-        sums = score.totals if score.resampled else drawn.pop(0).reshape(-1, *score.totals.shape[1:])
+        sums = (
+            score.totals if score.resampled else drawn.pop(0).reshape(-1, *score.totals.shape[1:])
+        )
         if not score.population:
             sums[..., 0, :] = score.totals[..., 0, :].sum(axis=0)
         means.append(_correct(score, sums, replace(bootstrap, draws=len(sums))))
@@ -202,7 +202,9 @@ def _stretch(df: Array, bootstrap: Bootstrap) -> Array:
     rng = bootstrap.stream("stretch")
     rank, finite = rng.permutation(bootstrap.draws), np.minimum(df, 1e12)
     chi_square = np.sort(rng.chisquare(finite[..., None], (*df.shape, bootstrap.draws)))
-    return np.sqrt(finite / np.moveaxis(chi_square, -1, 0)[rank]).reshape(len(rank), *np.atleast_2d(df).shape)
+    return np.sqrt(finite / np.moveaxis(chi_square, -1, 0)[rank]).reshape(
+        len(rank), *np.atleast_2d(df).shape
+    )
 
 
 def design_effect(influence: Array, cluster: Array) -> float:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -31,7 +30,14 @@ METHODS = {
     "balanced_bootstrap": (*_REGRESSION, BART, "estimand='ato'"),
     "g_computation": (*_REGRESSION, BART, "estimand='ato'", "propensity_model= alone"),
     "iptw": (OUTCOMES, SLOPE, BART, "population=False", "outcome_model= alone"),
-    "liao_zigler": (*_REGRESSION, BART, *_RATIOS, *_SAMPLING, "population=False", "outcome_model= alone"),
+    "liao_zigler": (
+        *_REGRESSION,
+        BART,
+        *_RATIOS,
+        *_SAMPLING,
+        "population=False",
+        "outcome_model= alone",
+    ),
     "entropic_tilting": (*_REGRESSION, *_TARGETS, *_RATIOS, *_SAMPLING, "by="),
 }
 REFUSED = METHODS | {

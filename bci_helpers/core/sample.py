@@ -121,7 +121,9 @@ class Sample:
     def by_unit(self, values: Array) -> Array:
         """Add up one value for each row, into the bootstrap's units × subgroups."""
         cell = self.bootstrap.unit * self.groups + self.group.values
-        return np.bincount(cell, values, self.bootstrap.units * self.groups).reshape(-1, self.groups)
+        return np.bincount(cell, values, self.bootstrap.units * self.groups).reshape(
+            -1, self.groups
+        )
 
     def count_clusters(self, rows: Array) -> Array:
         """Count each subgroup's clusters among the marked rows."""

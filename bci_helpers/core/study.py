@@ -136,7 +136,9 @@ class Study(Sample):
         def explain(group: int) -> OverlapError | TableError:
             where, own = self.where(group), rows & (self.group.values == group)
             if not own.any():
-                return OverlapError(f"There are no {name} rows{where}, so there is nothing to compare.")
+                return OverlapError(
+                    f"There are no {name} rows{where}, so there is nothing to compare."
+                )
             if not self.observed[own].any():
                 return TableError(
                     f"The outcome {self.outcome.name!r} is missing in all of the {name} rows"

@@ -41,11 +41,15 @@ def analyse(
     first = studies[0]
     learn_treatment = partial(propensity, first, estimands)
     # The refit trades noise for less confounding, of which a trial has none.
-    learn_outcome = partial(nuisances.learn_study, covariates=first.predictors, refit=not first.randomised)
+    learn_outcome = partial(
+        nuisances.learn_study, covariates=first.predictors, refit=not first.randomised
+    )
     if len(first) > SIDE_BY_SIDE:
         (propensities, models), predictions = learn_treatment(), learn_outcome(first)
     else:
-        predictions, (propensities, models) = alongside(partial(learn_outcome, first), learn_treatment)
+        predictions, (propensities, models) = alongside(
+            partial(learn_outcome, first), learn_treatment
+        )
     analyses, latest = [], first.outcome.name
     for study in studies:
         if study.outcome.name != latest:
@@ -91,7 +95,11 @@ def row_weights(
     lost: Array | float = 0.0,
 ) -> tuple[Array, Array]:
     """Return each row's weight in the target population, and as an observation of its own arm."""
-    arm, sampling, floored = study.arm.values, study.weight.values, propensities.for_weights(estimand)
+    arm, sampling, floored = (
+        study.arm.values,
+        study.weight.values,
+        propensities.for_weights(estimand),
+    )
     weights = estimand.held_weights(arm, floored)
     share = sampling * estimand.share(arm, weights)
     check_collapse(study, estimand, sampling * weights * dropout)
@@ -150,7 +158,11 @@ def score(
     def sums(means: Array, total: Callable[[Array, Array], Array]) -> Array:
         fitted, by_arm = as_treated(means), []
         for arm, own in zip(estimand.arms, weights.T, strict=True):
-            rows = study.y, study.time, study.time if expected_time is None else expected_time[:, arm]
+            rows = (
+                study.y,
+                study.time,
+                study.time if expected_time is None else expected_time[:, arm],
+            )
             by_arm.append(arm_sums(total, rows, share, own, means[:, arm], fitted))
         return np.moveaxis(by_arm, (0, 1, 2), (-3, -2, -1))
 
@@ -162,7 +174,9 @@ def score(
         return information.imbalance(modelled, expected)
 
     fitted = as_treated(predictions.refitted)
-    information = Information.weigh(study, estimand.scale(study), weights, study.y, study.time, fitted)
+    information = Information.weigh(
+        study, estimand.scale(study), weights, study.y, study.time, fitted
+    )
     if predictions.shares and study.assigned_by_cluster:
         # A cluster's residual from the other folds is larger than its residual from its own arm's
         # mean, by about what the bootstrap falls short.

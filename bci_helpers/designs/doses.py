@@ -169,7 +169,11 @@ class Dosing:
         shortfall = np.zeros(len(study))
         if study.listed and not study.randomised and not near.all():
             learnt = learn_propensities(
-                self.predictors, 1 * near, weights=study.weight.values, folds=study.folds, quick=True
+                self.predictors,
+                1 * near,
+                weights=study.weight.values,
+                folds=study.folds,
+                quick=True,
             )
             self._check_counterparts(dose, distance, near, learnt.raw[:, 1] - learnt.raw[:, 0])
             weights *= np.exp(-learnt.log_probabilities[:, 1])
@@ -251,7 +255,9 @@ class Dosing:
             for _, values in self.predictors.items():
                 if values.dtype == "category":
                     unlike = ~values.isin(values[passed]).to_numpy()
-                    unlike &= _should_pass(pd.Series(near).groupby(values).transform("sum"), passed, near)
+                    unlike &= _should_pass(
+                        pd.Series(near).groupby(values).transform("sum"), passed, near
+                    )
                     lacking |= unlike
                     continue
                 for beyond in values < values[passed].min(), values > values[passed].max():

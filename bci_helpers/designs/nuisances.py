@@ -73,7 +73,9 @@ def screen(study: Study, estimands: list[Estimand]) -> Array:
     arm = study.arm.values
     scores = np.tile(np.bincount(arm) / len(arm), (len(arm), 1))
     if not study.randomised:
-        scores[:, 1:] = np.transpose([_in_sample(study, arm == a) for a in range(1, study.shape[1])])
+        scores[:, 1:] = np.transpose(
+            [_in_sample(study, arm == a) for a in range(1, study.shape[1])]
+        )
         scores[:, 0] = 1 - scores[:, 1] if study.shape[1] == 2 else _in_sample(study, arm == 0)
     log_scores = log_softmax(np.log(scores), axis=1)
     for estimand in estimands:
@@ -99,7 +101,9 @@ def learn_dropout(study: Study, quick: bool = False) -> tuple[Array, Array]:
         return np.ones(len(study)), np.zeros(len(study))
     check_dropout(study)
     predictors = study.covariates.copy(deep=False)
-    predictors[study.arm.name] = study.dose.values if study.dose else pd.Categorical(study.arm.values)
+    predictors[study.arm.name] = (
+        study.dose.values if study.dose else pd.Categorical(study.arm.values)
+    )
     learnt = learn_propensities(
         predictors,
         study.observed.astype(int),

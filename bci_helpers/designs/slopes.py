@@ -81,7 +81,9 @@ def dose_residual(study: Study) -> tuple[Array, dict[str, Model]]:
     if study.randomised or not study.listed:
         return dose - np.average(dose, weights=study.weight.values), {}
     learnt = nuisances.learn(study, study.predictors, dose)
-    return dose - learnt.means[:, 0], {"dose_model": Model("the stack", study.listed, learnt.shares)}
+    return dose - learnt.means[:, 0], {
+        "dose_model": Model("the stack", study.listed, learnt.shares)
+    }
 
 
 def check_variation(study: Study, residual: Array) -> None:

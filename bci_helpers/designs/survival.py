@@ -154,7 +154,7 @@ class Survival:
         # The prior's one half event falls in the time that was observed, which censoring shortens.
         study, weights = self.study, self.weights[estimand][1]
         seen = np.where(study.censored, exit_times(study) / max(step.time, 1e-300), 1).clip(max=1)
-        share_seen = (study.by_cell(weights * seen) / study.by_cell(weights).clip(1e-300))
+        share_seen = study.by_cell(weights * seen) / study.by_cell(weights).clip(1e-300)
         row_weight = score.information.row_weight / share_seen[:, estimand.arms]
         return replace(score, information=replace(score.information, row_weight=row_weight))
 
@@ -175,7 +175,10 @@ class Survival:
 
     def _score(self, estimand: Estimand, y: Array, predictions: Predictions, scale: str) -> Score:
         study, (share, weights) = self.study.with_outcome(y, scale=scale), self.weights[estimand]
-        in_arms, plain = arms.by_arm(study, estimand, weights), replace(estimand, contrast="difference")
+        in_arms, plain = (
+            arms.by_arm(study, estimand, weights),
+            replace(estimand, contrast="difference"),
+        )
         return arms.score(study, plain, predictions, study.of_own_arm, share, in_arms)
 
     def _predict(self, time: float, risks: Array) -> Array:

@@ -70,7 +70,9 @@ def _with_history(study: Study, history: Array) -> Study:
     columns = [np.where(gaps, np.nanmean(history, axis=0), history), gaps]
     columns += [study.dose.values] if study.dose else []
     known = pd.concat([study.covariates, pd.DataFrame(np.column_stack(columns))], axis=1)
-    return replace(study, covariates=known.set_axis([f"known {k}" for k in range(known.shape[1])], axis=1))
+    return replace(
+        study, covariates=known.set_axis([f"known {k}" for k in range(known.shape[1])], axis=1)
+    )
 
 
 def check_long_table(study: Study) -> None:

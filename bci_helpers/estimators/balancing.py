@@ -1,40 +1,23 @@
 """`balance`: what a fitted propensity's weights achieve, before any outcome is looked at."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from math import ceil, isfinite
-from numbers import Real
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
-from scipy.special import softmax
 
-from bci_helpers.assemble import Answer, Call
-from bci_helpers.core import tables
-from bci_helpers.core.blocks import Array, Block, stack_blocks, sum_blocks
-from bci_helpers.core.overlap import Balance, check_collapse, check_overlap, measure_balance, standardised
-from bci_helpers.core.posterior import Information, Score, as_sums, averages
-from bci_helpers.core.progress import progress_bar
-from bci_helpers.core.question import Estimand, read_estimands, take_contrast
-from bci_helpers.core.sample import Bootstrap, Column, entropy
-from bci_helpers.core.study import Study, read_study, read_subgroups, are_counts, is_skewed
-from bci_helpers.core.wald import Estimates
-from bci_helpers.designs import nuisances
-from bci_helpers.designs.analysis import Analysis, Model
-from bci_helpers.designs.arms import arm_sums, by_arm
-from bci_helpers.effect import Effect
-from bci_helpers.errors import MAX_LEVELS, BalanceError, CollapseError, OverlapError, TableError, check_draws, choose, listing
-from bci_helpers.models.base import DESCRIPTION, Fit, LinearFit, check_same_rows, describe
-from bci_helpers.models.families.links import CUMULANTS, INVERSE_LINKS
-from bci_helpers.models.logistic import Logistic
-from bci_helpers.models.newton import minimise
-from bci_helpers.models.problem import Problem
-from bci_helpers.models.redundancy import independent_columns, invert, orthogonalise
-from bci_helpers.models.sampling import effective_size, resample
-from bci_helpers.estimators.inputs import TreatmentModel, fitted_covariates, modelled_arms, require_fit
+from bci_helpers.core.blocks import Array, Block, sum_blocks
+from bci_helpers.core.overlap import Balance, measure_balance, standardised
+from bci_helpers.core.question import read_estimands
+from bci_helpers.core.sample import Column
+from bci_helpers.core.study import Study, read_study
+from bci_helpers.estimators.inputs import (
+    TreatmentModel,
+    fitted_covariates,
+    modelled_arms,
+    require_fit,
+)
+from bci_helpers.models.base import Fit
 
 
 def balance(
@@ -60,7 +43,9 @@ def balance(
         raise ValueError("balance compares two arms. Name the second with treated=.")
     unused = Column(None, np.ones(len(arms.codes)))
     covariates = fitted_covariates([propensity], arms.name)
-    study = read_study(problem.table, arms, unused, covariates, unused, weights=problem.weights_name)
+    study = read_study(
+        problem.table, arms, unused, covariates, unused, weights=problem.weights_name
+    )
     (target,) = read_estimands(study, "one_step", estimand, "difference", True, arms.chosen)
     model = TreatmentModel(propensity, arms.codes)
     central = model.central()
@@ -72,7 +57,9 @@ def balance(
         lower, upper = np.quantile(draws, [0.025, 0.975], axis=1)
         return table.assign(lower=lower, upper=upper)
 
-    return replace(result, table=with_interval(result.table, gaps), ess=with_interval(result.ess, ess))
+    return replace(
+        result, table=with_interval(result.table, gaps), ess=with_interval(result.ess, ess)
+    )
 
 
 def _drawn_balance(study: Study, compared: int, weights: Block, draws: int) -> tuple[Array, Array]:

@@ -1,42 +1,38 @@
 """Bayesian bootstraps that refit their models under every set of Dirichlet weights."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from math import ceil, isfinite
-from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import pandas as pd
-from scipy import sparse
-from scipy.special import softmax
 
-from bci_helpers.assemble import Answer, Call
-from bci_helpers.core import tables
-from bci_helpers.core.blocks import Array, Block, stack_blocks, sum_blocks
-from bci_helpers.core.overlap import Balance, check_collapse, check_overlap, measure_balance, standardised
-from bci_helpers.core.posterior import Information, Score, as_sums, averages
-from bci_helpers.core.progress import progress_bar
-from bci_helpers.core.question import Estimand, read_estimands, take_contrast
-from bci_helpers.core.sample import Bootstrap, Column, entropy
-from bci_helpers.core.study import Study, read_study, read_subgroups, are_counts, is_skewed
-from bci_helpers.core.wald import Estimates
-from bci_helpers.designs import nuisances
-from bci_helpers.designs.analysis import Analysis, Model
-from bci_helpers.designs.arms import arm_sums, by_arm
-from bci_helpers.effect import Effect
-from bci_helpers.errors import MAX_LEVELS, BalanceError, CollapseError, OverlapError, TableError, check_draws, choose, listing
-from bci_helpers.models.base import DESCRIPTION, Fit, LinearFit, check_same_rows, describe
-from bci_helpers.models.families.links import CUMULANTS, INVERSE_LINKS
-from bci_helpers.models.logistic import Logistic
-from bci_helpers.models.newton import minimise
-from bci_helpers.models.problem import Problem
-from bci_helpers.models.redundancy import independent_columns, invert, orthogonalise
-from bci_helpers.models.sampling import effective_size, resample
-from bci_helpers.estimators.inputs import TreatmentModel, apply, check_estimable, counterfactuals, read_fits, require_fit, drawn_sums, weigh_evidence
+from bci_helpers.assemble import Answer
+from bci_helpers.core.blocks import Array
+from bci_helpers.core.overlap import check_collapse, check_overlap, measure_balance
+from bci_helpers.core.question import Estimand
+from bci_helpers.core.study import Study
+from bci_helpers.designs.analysis import Analysis
+from bci_helpers.errors import BalanceError, check_draws, listing
 from bci_helpers.estimators.correction import augmented
-from bci_helpers.estimators.refit import OutcomeRegression, Refit, Refitted, Regression, Resampler, differences, fixed_design, refuse_swamped, require_regression
+from bci_helpers.estimators.inputs import (
+    TreatmentModel,
+    apply,
+    check_estimable,
+    counterfactuals,
+    require_fit,
+)
+from bci_helpers.estimators.refit import (
+    OutcomeRegression,
+    Refit,
+    Refitted,
+    Regression,
+    Resampler,
+    differences,
+    fixed_design,
+    refuse_swamped,
+    require_regression,
+)
+from bci_helpers.models.base import Fit
+from bci_helpers.models.problem import Problem
+from bci_helpers.models.redundancy import orthogonalise
 
 DRAWS = 2000
 MAX_GAP = 0.01  # the imbalance, in SDs, above which a balancing problem counts as unsolved
@@ -133,10 +129,17 @@ def balanced_bootstrap(
 
 
 def balance_and_refit(
-    study: Study, estimand: Estimand, outcome: Problem, link: str, propensity: Problem, log_scores: Array
+    study: Study,
+    estimand: Estimand,
+    outcome: Problem,
+    link: str,
+    propensity: Problem,
+    log_scores: Array,
 ) -> Analysis:
     """Run the balanced bootstrap. The log propensity scores serve only to describe the overlap."""
-    resampler = Resampler(study, estimand, balanced_refit(study, estimand, outcome, link, propensity))
+    resampler = Resampler(
+        study, estimand, balanced_refit(study, estimand, outcome, link, propensity)
+    )
     weights = resampler.whole.weights[0]
 
     def require_balance(imbalance: Array, tolerated: float) -> None:
@@ -172,7 +175,12 @@ def balance_and_refit(
 
 
 def augment_and_refit(
-    study: Study, estimand: Estimand, outcome: Problem, link: str, propensity: Problem, log_scores: Array
+    study: Study,
+    estimand: Estimand,
+    outcome: Problem,
+    link: str,
+    propensity: Problem,
+    log_scores: Array,
 ) -> Analysis:
     """Run the bootstrap of Saarela, Belzile and Stephens."""
     if study.shape[1] > 2 or not study.observed.all():
@@ -186,7 +194,9 @@ def augment_and_refit(
     return Analysis(study, estimand, means, "Bayesian bootstrap", balance=balance)
 
 
-def standardise_and_refit(study: Study, estimand: Estimand, outcome: Problem, link: str) -> Analysis:
+def standardise_and_refit(
+    study: Study, estimand: Estimand, outcome: Problem, link: str
+) -> Analysis:
     """Run g-computation under the bootstrap, which honours clusters and sampling weights."""
     resampler = Resampler(study, estimand, pooled_refit(study, estimand, outcome, link))
     sums, _ = resampler.draw(0, min(study.bootstrap.draws, DRAWS))

@@ -1,40 +1,28 @@
 """The one-step correction, which makes any pair of models doubly robust."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from math import ceil, isfinite
-from numbers import Real
-from typing import Any, NamedTuple
+from math import ceil
+from typing import Any
 
 import numpy as np
-import pandas as pd
-from scipy import sparse
-from scipy.special import softmax
 
-from bci_helpers.assemble import Answer, Call
-from bci_helpers.core import tables
-from bci_helpers.core.blocks import Array, Block, stack_blocks, sum_blocks
-from bci_helpers.core.overlap import Balance, check_collapse, check_overlap, measure_balance, standardised
-from bci_helpers.core.posterior import Information, Score, as_sums, averages
-from bci_helpers.core.progress import progress_bar
-from bci_helpers.core.question import Estimand, read_estimands, take_contrast
-from bci_helpers.core.sample import Bootstrap, Column, entropy
-from bci_helpers.core.study import Study, read_study, read_subgroups, are_counts, is_skewed
-from bci_helpers.core.wald import Estimates
+from bci_helpers.assemble import Answer
+from bci_helpers.core.blocks import Array, Block
+from bci_helpers.core.overlap import check_collapse, check_overlap, measure_balance
+from bci_helpers.core.posterior import Score
+from bci_helpers.core.question import Estimand
+from bci_helpers.core.study import Study
 from bci_helpers.designs import nuisances
-from bci_helpers.designs.analysis import Analysis, Model
-from bci_helpers.designs.arms import arm_sums, by_arm
-from bci_helpers.effect import Effect
-from bci_helpers.errors import MAX_LEVELS, BalanceError, CollapseError, OverlapError, TableError, check_draws, choose, listing
-from bci_helpers.models.base import DESCRIPTION, Fit, LinearFit, check_same_rows, describe
-from bci_helpers.models.families.links import CUMULANTS, INVERSE_LINKS
-from bci_helpers.models.logistic import Logistic
-from bci_helpers.models.newton import minimise
-from bci_helpers.models.problem import Problem
-from bci_helpers.models.redundancy import independent_columns, invert, orthogonalise
-from bci_helpers.models.sampling import effective_size, resample
-from bci_helpers.estimators.inputs import TreatmentModel, apply, check_estimable, counterfactuals, read_fits, require_fit, drawn_sums, weigh_evidence
+from bci_helpers.designs.analysis import Analysis
+from bci_helpers.estimators.inputs import (
+    TreatmentModel,
+    apply,
+    check_estimable,
+    counterfactuals,
+    drawn_sums,
+    require_fit,
+    weigh_evidence,
+)
+from bci_helpers.models.base import Fit
 
 MIN_DRAWS = 4000  # a shorter posterior is reused under fresh bootstrap weights
 
@@ -160,7 +148,9 @@ def correct_posterior(
         )
         share = sampling[rows, None] * estimand.share(arm[rows], weight)
         share, weight = xi * share if estimand.population else share, weight * observed[rows, None]
-        return drawn_sums(study, estimand, time, rows, share, xi * weight, [*map(repeated, predictions)])
+        return drawn_sums(
+            study, estimand, time, rows, share, xi * weight, [*map(repeated, predictions)]
+        )
 
     sums = study.bootstrap.sum_rows(terms, size * repeats)
     score = Score(sums, weigh_evidence(study, estimand, final, fitted), resampled=True)

@@ -1,39 +1,31 @@
 """Reading fits as an outcome model and a propensity model, and the study behind them."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from math import ceil, isfinite
-from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
-from scipy.special import softmax
 
 from bci_helpers.assemble import Answer, Call, keys
 from bci_helpers.core import tables
-from bci_helpers.core.blocks import Array, Block, stack_blocks, sum_blocks
-from bci_helpers.core.overlap import Balance, check_collapse, check_overlap, measure_balance, standardised
-from bci_helpers.core.posterior import Information, Score, as_sums, averages
-from bci_helpers.core.progress import progress_bar
-from bci_helpers.core.question import Estimand, read_estimands, take_contrast
+from bci_helpers.core.blocks import Array, Block
+from bci_helpers.core.posterior import Information
+from bci_helpers.core.question import Estimand, read_estimands
 from bci_helpers.core.sample import Bootstrap, Column, entropy
-from bci_helpers.core.study import Study, read_study, read_subgroups, are_counts, is_skewed
-from bci_helpers.core.wald import Estimates
-from bci_helpers.designs import nuisances
-from bci_helpers.designs.analysis import Analysis, Model
+from bci_helpers.core.study import Study, read_study, read_subgroups
+from bci_helpers.designs.analysis import Analysis
 from bci_helpers.designs.arms import arm_sums, by_arm
-from bci_helpers.effect import Effect
-from bci_helpers.errors import MAX_LEVELS, BalanceError, CollapseError, OverlapError, TableError, check_draws, choose, listing
-from bci_helpers.models.base import DESCRIPTION, Fit, LinearFit, check_same_rows, describe
-from bci_helpers.models.families.links import CUMULANTS, INVERSE_LINKS
-from bci_helpers.models.logistic import Logistic
-from bci_helpers.models.newton import minimise
+from bci_helpers.errors import (
+    MAX_LEVELS,
+    OverlapError,
+    TableError,
+    choose,
+    listing,
+)
+from bci_helpers.models.base import Fit, check_same_rows
 from bci_helpers.models.problem import Problem
-from bci_helpers.models.redundancy import independent_columns, invert, orthogonalise
-from bci_helpers.models.sampling import effective_size, resample
+
 
 @dataclass(frozen=True, eq=False)
 class TreatmentModel:
@@ -103,7 +95,9 @@ def apply(
             for arm in () if extrapolate else {arm for each in estimands for arm in each.arms}:
                 study.check_arm(arm)
             rows = study.position.values
-            kept = [replace(x, problem=x.problem.take(rows)) for x in fits] if study.left_out else fits
+            kept = (
+                [replace(x, problem=x.problem.take(rows)) for x in fits] if study.left_out else fits
+            )
             analyses += [estimator(study, each, *kept) for each in estimands]
         return [analyses]
 
@@ -137,7 +131,9 @@ def read_fits(
         choose(arms.name, first.predictors, "treatment in the outcome model:")
         y, time = _modelled_outcome(outcome, contrast), Column(first.exposure_name, first.exposure)
     else:
-        tables.check_roles(first.predictors, treatment=arms.name, outcome=outcome, exposure=exposure)
+        tables.check_roles(
+            first.predictors, treatment=arms.name, outcome=outcome, exposure=exposure
+        )
         values = tables.column(first.table, outcome)
         y = Column(outcome, tables.read_numbers(values, "outcome", tables.allows_gaps(missing)))
         time = Column(exposure, tables.read_exposure(first.table, exposure, y.values))

@@ -18,7 +18,9 @@ from bci_helpers.result import summarise
 MIN_GROUPS = 3
 DRAWS = 4000
 GRID = 400  # values of the spread between groups
-TRUSTED_EVENTS = 30  # a heuristic: with so many, a group's own variance and the usual one count alike
+TRUSTED_EVENTS = (
+    30  # a heuristic: with so many, a group's own variance and the usual one count alike
+)
 ITERATIONS = 6  # of penalised quasi-likelihood, after which the ratios have settled
 
 
@@ -66,8 +68,13 @@ def pool(
     groups = list(effects.values()) if isinstance(effects, Mapping) else [effects]
     if len(groups) < MIN_GROUPS:
         raise ValueError(f"Pooling needs {MIN_GROUPS} or more groups to learn how groups differ.")
-    if len({(x.joint, x.comparison, x.outcome, str(x.subset).split(" = ")[0]) for x in groups}) > 1 or groups[0].joint is None:
-        raise ValueError("Pool the subgroups of one call with by=, for one factor, outcome and comparison of arms.")
+    if (
+        len({(x.joint, x.comparison, x.outcome, str(x.subset).split(" = ")[0]) for x in groups}) > 1
+        or groups[0].joint is None
+    ):
+        raise ValueError(
+            "Pool the subgroups of one call with by=, for one factor, outcome and comparison of arms."
+        )
     is_ratio = bool(groups[0].null)
     if is_ratio and relative:
         raise ValueError("relative=True is for differences: a ratio is relative already.")
@@ -123,7 +130,9 @@ class Likelihoods(NamedTuple):
         """Return the variance of each group's contrast at these means, but for the dispersion."""
         if self.link == "identity":
             return np.sum(1 / self.rows, axis=0)
-        return np.sum(link_slope(self.link, means) ** 2 / link_slope(self.scale, means) / self.rows, axis=0)
+        return np.sum(
+            link_slope(self.link, means) ** 2 / link_slope(self.scale, means) / self.rows, axis=0
+        )
 
     def near(self, effects: Array) -> Array:
         """Return estimates and errors whose normal likelihood is like the true one near ``effects``.
@@ -132,14 +141,21 @@ class Likelihoods(NamedTuple):
         This is penalised quasi-likelihood (Breslow & Clayton, 1993), and needs no arm to have events.
         """
         if self.link == "identity":
-            return np.array([np.diff(self.means, axis=0)[0], np.sqrt(self.dispersion * self.variance(self.means))])
+            return np.array(
+                [
+                    np.diff(self.means, axis=0)[0],
+                    np.sqrt(self.dispersion * self.variance(self.means)),
+                ]
+            )
         (link, inverse), apart = LINKS[self.link], np.outer([0, 1], effects)
         highest = 1 - 1e-4 if self.scale == "logit" else np.inf
         overall = np.average(self.means, axis=0, weights=self.rows)
         overall = overall.clip(1e-4 * overall.mean() + 1e-12, highest)
         control = link(overall) - effects / 2
         for _ in range(20):  # until the expected events are those that were seen
-            control += link(overall) - link(np.average(inverse(control + apart), axis=0, weights=self.rows))
+            control += link(overall) - link(
+                np.average(inverse(control + apart), axis=0, weights=self.rows)
+            )
         fitted = inverse(control + apart).clip(max=highest)
         residuals = np.diff((self.means - fitted) * link_slope(self.link, fitted), axis=0)[0]
         return np.array([effects + residuals, np.sqrt(self.dispersion * self.variance(fitted))])
@@ -150,12 +166,16 @@ def _likelihoods(groups: list[Effect]) -> Likelihoods | None:
     known = [each.likelihood for each in groups if each.likelihood]
     if len(known) < len(groups):
         return None
-    means, rows, variance = (np.transpose([x[name] for x in known]) for name in ("means", "rows", "variance"))
+    means, rows, variance = (
+        np.transpose([x[name] for x in known]) for name in ("means", "rows", "variance")
+    )
     found = Likelihoods(CONTRASTS[groups[0].contrast], known[0]["scale"], means, rows, variance)
     with_prior = np.transpose([[arm["mean"] for arm in x.arm_summaries.values()] for x in groups])
     own, events = variance / found.variance(with_prior), rows.min(axis=0)
     if found.scale != "identity":  # as many Poisson events would give this relative error
-        events = 1 / np.max(own / with_prior**2 / rows if found.link == "identity" else [variance], axis=0)
+        events = 1 / np.max(
+            own / with_prior**2 / rows if found.link == "identity" else [variance], axis=0
+        )
     trust = events / (events + TRUSTED_EVENTS)
     return found._replace(dispersion=trust * own + (1 - trust) * own.mean())
 

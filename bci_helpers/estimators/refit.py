@@ -1,40 +1,30 @@
 """Running a Bayesian bootstrap whose regressions are refitted under every set of weights."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from math import ceil, isfinite
-from numbers import Real
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
-from scipy.special import softmax
 
-from bci_helpers.assemble import Answer, Call
-from bci_helpers.core import tables
-from bci_helpers.core.blocks import Array, Block, stack_blocks, sum_blocks
-from bci_helpers.core.overlap import Balance, check_collapse, check_overlap, measure_balance, standardised
-from bci_helpers.core.posterior import Information, Score, as_sums, averages
+from bci_helpers.core.blocks import Array, stack_blocks
+from bci_helpers.core.posterior import Score, averages
 from bci_helpers.core.progress import progress_bar
-from bci_helpers.core.question import Estimand, read_estimands, take_contrast
-from bci_helpers.core.sample import Bootstrap, Column, entropy
-from bci_helpers.core.study import Study, read_study, read_subgroups, are_counts, is_skewed
-from bci_helpers.core.wald import Estimates
+from bci_helpers.core.question import Estimand
+from bci_helpers.core.study import Study
 from bci_helpers.designs import nuisances
-from bci_helpers.designs.analysis import Analysis, Model
-from bci_helpers.designs.arms import arm_sums, by_arm
-from bci_helpers.effect import Effect
-from bci_helpers.errors import MAX_LEVELS, BalanceError, CollapseError, OverlapError, TableError, check_draws, choose, listing
-from bci_helpers.models.base import DESCRIPTION, Fit, LinearFit, check_same_rows, describe
+from bci_helpers.errors import (
+    CollapseError,
+)
+from bci_helpers.estimators.inputs import (
+    drawn_sums,
+    weigh_evidence,
+)
+from bci_helpers.models.base import Fit, LinearFit
 from bci_helpers.models.families.links import CUMULANTS, INVERSE_LINKS
-from bci_helpers.models.logistic import Logistic
 from bci_helpers.models.newton import minimise
 from bci_helpers.models.problem import Problem
-from bci_helpers.models.redundancy import independent_columns, invert, orthogonalise
-from bci_helpers.models.sampling import effective_size, resample
-from bci_helpers.estimators.inputs import TreatmentModel, apply, check_estimable, counterfactuals, read_fits, require_fit, drawn_sums, weigh_evidence
+from bci_helpers.models.redundancy import independent_columns, invert
 
 JACKKNIFE_GROUPS = 1000  # with more clusters than this, or than draws, they are left out in groups
 NARROW, SHORT = 20, 2000  # columns and rows
@@ -136,7 +126,9 @@ class Resampler:
         size = information.size * np.sqrt(left)
         return Score(sums, replace(information, inflation=inflation, size=size), resampled=True)
 
-    def _score(self, weights: Callable[[slice], Array], draws: int, name: str) -> tuple[Array, Array]:
+    def _score(
+        self, weights: Callable[[slice], Array], draws: int, name: str
+    ) -> tuple[Array, Array]:
         study, imbalance = self.study, np.empty(draws)
 
         def block(part: slice) -> Array:
@@ -148,11 +140,15 @@ class Resampler:
             means, final, imbalance[part] = self.refit(xi * study.weight.values, share)
             bar.update(len(xi))
             predictions = [mean.T for mean in means]
-            return drawn_sums(study, self.estimand, self.time, slice(None), share.T, final.T, predictions)
+            return drawn_sums(
+                study, self.estimand, self.time, slice(None), share.T, final.T, predictions
+            )
 
         # Long tables still get several draws a block, so that each pass over them does more.
         with progress_bar(draws, name) as bar:
-            return stack_blocks(block, draws, min(2 * len(study), max(8192, len(study) // 16))), imbalance
+            return stack_blocks(
+                block, draws, min(2 * len(study), max(8192, len(study) // 16))
+            ), imbalance
 
 
 def refuse_swamped(effects: Array) -> None:

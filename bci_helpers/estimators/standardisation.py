@@ -1,40 +1,29 @@
 """G-computation: predict every row under each treatment, then average within each draw."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from math import ceil, isfinite
-from numbers import Real
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
-from scipy.special import softmax
 
-from bci_helpers.assemble import Answer, Call
-from bci_helpers.core import tables
-from bci_helpers.core.blocks import Array, Block, stack_blocks, sum_blocks
-from bci_helpers.core.overlap import Balance, check_collapse, check_overlap, measure_balance, standardised
-from bci_helpers.core.posterior import Information, Score, as_sums, averages
-from bci_helpers.core.progress import progress_bar
+from bci_helpers.assemble import Answer
+from bci_helpers.core.blocks import Array, stack_blocks
 from bci_helpers.core.question import Estimand, read_estimands, take_contrast
-from bci_helpers.core.sample import Bootstrap, Column, entropy
-from bci_helpers.core.study import Study, read_study, read_subgroups, are_counts, is_skewed
-from bci_helpers.core.wald import Estimates
+from bci_helpers.core.study import Study
 from bci_helpers.designs import nuisances
-from bci_helpers.designs.analysis import Analysis, Model
-from bci_helpers.designs.arms import arm_sums, by_arm
-from bci_helpers.effect import Effect
-from bci_helpers.errors import MAX_LEVELS, BalanceError, CollapseError, OverlapError, TableError, check_draws, choose, listing
-from bci_helpers.models.base import DESCRIPTION, Fit, LinearFit, check_same_rows, describe
-from bci_helpers.models.families.links import CUMULANTS, INVERSE_LINKS
-from bci_helpers.models.logistic import Logistic
-from bci_helpers.models.newton import minimise
-from bci_helpers.models.problem import Problem
-from bci_helpers.models.redundancy import independent_columns, invert, orthogonalise
-from bci_helpers.models.sampling import effective_size, resample
-from bci_helpers.estimators.inputs import TreatmentModel, apply, check_estimable, counterfactuals, read_fits, require_fit, drawn_sums, weigh_evidence
+from bci_helpers.designs.analysis import Analysis
+from bci_helpers.errors import OverlapError, choose
+from bci_helpers.estimators.inputs import (
+    apply,
+    check_estimable,
+    counterfactuals,
+    read_fits,
+    require_fit,
+)
+from bci_helpers.models.base import DESCRIPTION, Fit, LinearFit, describe
+
 
 def g_computation(
     outcome: Fit,
@@ -148,7 +137,9 @@ def standardise(study: Study, estimand: Estimand, outcome: Fit) -> Analysis:
     return _analysis(study, estimand, outcome, means, caution=caution)
 
 
-def _analysis(study: Study, estimand: Estimand, outcome: Fit, means: Array, **more: Any) -> Analysis:
+def _analysis(
+    study: Study, estimand: Estimand, outcome: Fit, means: Array, **more: Any
+) -> Analysis:
     kind = "posterior" if outcome.problem.weights_name is None else "quasi-posterior"
     return Analysis(study, estimand, means, "g-computation", kind, check=outcome.check, **more)
 
@@ -167,7 +158,9 @@ def average_outcomes(study: Study, estimand: Estimand, outcome: Fit, expected_ti
         # A linear model's mean prediction is its prediction for the mean row, which is quicker.
         columns = np.hstack([np.ones((len(study), 1)), *map(outcome.problem.design.matrix, frames)])
         sums = bootstrap.sum_units(np.dstack([study.by_unit(inside * x) for x in columns.T]))
-        mean_rows = (sums[..., 1:] / sums[..., :1]).reshape(len(sums), study.groups, len(frames), -1)
+        mean_rows = (sums[..., 1:] / sums[..., :1]).reshape(
+            len(sums), study.groups, len(frames), -1
+        )
         return np.vecdot(mean_rows, outcome.beta.T[:, None, None])
     means = [outcome.mean(frame) for frame in frames]
 

@@ -1,42 +1,27 @@
 """Entropic tilting: move two separate posteriors until they meet the doubly robust condition."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from math import ceil, isfinite
-from numbers import Real
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 from scipy.special import softmax
 
-from bci_helpers.assemble import Answer, Call
-from bci_helpers.core import tables
-from bci_helpers.core.blocks import Array, Block, stack_blocks, sum_blocks
-from bci_helpers.core.overlap import Balance, check_collapse, check_overlap, measure_balance, standardised
-from bci_helpers.core.posterior import Information, Score, as_sums, averages
-from bci_helpers.core.progress import progress_bar
-from bci_helpers.core.question import Estimand, read_estimands, take_contrast
-from bci_helpers.core.sample import Bootstrap, Column, entropy
-from bci_helpers.core.study import Study, read_study, read_subgroups, are_counts, is_skewed
-from bci_helpers.core.wald import Estimates
+from bci_helpers.assemble import Call
+from bci_helpers.core.blocks import Array, stack_blocks, sum_blocks
+from bci_helpers.core.overlap import check_collapse, check_overlap, measure_balance
+from bci_helpers.core.question import Estimand
+from bci_helpers.core.study import Study
 from bci_helpers.designs import nuisances
-from bci_helpers.designs.analysis import Analysis, Model
-from bci_helpers.designs.arms import arm_sums, by_arm
+from bci_helpers.designs.analysis import Analysis
 from bci_helpers.effect import Effect
-from bci_helpers.errors import MAX_LEVELS, BalanceError, CollapseError, OverlapError, TableError, check_draws, choose, listing
-from bci_helpers.models.base import DESCRIPTION, Fit, LinearFit, check_same_rows, describe
-from bci_helpers.models.families.links import CUMULANTS, INVERSE_LINKS
-from bci_helpers.models.logistic import Logistic
-from bci_helpers.models.newton import minimise
-from bci_helpers.models.problem import Problem
-from bci_helpers.models.redundancy import independent_columns, invert, orthogonalise
-from bci_helpers.models.sampling import effective_size, resample
-from bci_helpers.estimators.inputs import TreatmentModel, apply, check_estimable, counterfactuals, read_fits, require_fit, drawn_sums, weigh_evidence
+from bci_helpers.errors import CollapseError, choose
+from bci_helpers.estimators.inputs import TreatmentModel, apply, require_fit, weigh_evidence
 from bci_helpers.estimators.particles import find_shift, kernel_move, next_step
 from bci_helpers.estimators.standardisation import average_outcomes, standardise
+from bci_helpers.models.base import Fit, LinearFit
+from bci_helpers.models.sampling import effective_size, resample
 
 GOOD_SHARE = 0.5  # effective share of the draws at which one reweighting is enough
 COLLAPSED_SHARE = 0.1  # the authors' floor, used where the particles cannot be moved
@@ -271,7 +256,14 @@ def tilt(
     rng, size = study.bootstrap.stream("tilt"), outcome.n_draws
     stabilise = stabilise and study.scale != "identity"
     prior = _prior_moment(study, estimand, central_weights) if stabilise else 0.0
-    cloud = Cloud(study, estimand, outcome, propensity.paired(size, rng), nuisances.expected_time(study), prior)
+    cloud = Cloud(
+        study,
+        estimand,
+        outcome,
+        propensity.paired(size, rng),
+        nuisances.expected_time(study),
+        prior,
+    )
     moment = joint_moment = cloud.moment()
     if hold_propensity:
         drawn = propensity.weights(estimand)
@@ -351,7 +343,9 @@ def _effects(means: Array) -> Array:
 def _prior_moment(study: Study, estimand: Estimand, weights: Array) -> float:
     """Return how far the Jeffreys prior in each arm moves the difference of their weighted means."""
     means = study.by_cell(weights * study.y) / study.by_cell(weights * study.time)
-    half_event = weigh_evidence(study, estimand, weights, means[0, study.arm.values]).prior_moment(1) / 2
+    half_event = (
+        weigh_evidence(study, estimand, weights, means[0, study.arm.values]).prior_moment(1) / 2
+    )
     control, treated = (half_event * (1 - 2 * means if study.scale == "logit" else 1))[0]
     return treated - control
 

@@ -87,7 +87,11 @@ class Regression:
             coefficients, eta, gain = self.step(coefficients, eta, weights, penalties, roots)
             if gain < TOLERANCE:
                 break
-        return coefficients, eta, self.crossed(parts.sum(axis=0)) + np.diag(REFIT_SHRINKAGE * penalty)
+        return (
+            coefficients,
+            eta,
+            self.crossed(parts.sum(axis=0)) + np.diag(REFIT_SHRINKAGE * penalty),
+        )
 
     def implied_weights(
         self, basis: Callable[[Array], Array], hessian: Array, target: Array

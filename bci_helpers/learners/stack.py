@@ -52,7 +52,9 @@ class Predictions(NamedTuple):
 
     means: Array  # rows × arms
     refitted: Array  # the same from the learners fitted to all folds, where that was asked for
-    base_learners: Array  # base_learners × rows × arms: the learners whose disagreement enters the interval
+    base_learners: (
+        Array  # base_learners × rows × arms: the learners whose disagreement enters the interval
+    )
     disagreement_weights: Array  # what each rival's squared disagreement adds to the variance
     shares: dict[str, float]  # each learner's weight in the stack
     predictor: Predictor | None = None
@@ -74,7 +76,9 @@ class Predictions(NamedTuple):
         base_learners = np.array([change(each) for each in self.base_learners])
         means = change(self.means)
         refitted = means if self.refitted is self.means else change(self.refitted)
-        return self._replace(means=means, refitted=refitted, base_learners=base_learners, predictor=None)
+        return self._replace(
+            means=means, refitted=refitted, base_learners=base_learners, predictor=None
+        )
 
 
 class Propensities(NamedTuple):
@@ -171,7 +175,9 @@ def learn_outcome(
     predictor = Predictor(recipes, parts, scale, (means.min(), means.max()), origin, unit)
     blend = origin + unit * blend
     refitted = origin + unit * np.tensordot(shares, every[:, :, 1], 1) if refit else blend
-    stack = Predictions(blend, refitted, origin + unit * base_learners, disagreement_weights, named, predictor)
+    stack = Predictions(
+        blend, refitted, origin + unit * base_learners, disagreement_weights, named, predictor
+    )
     implied = [*learnt.values()][-1].implied_weights
     if implied is None:
         return stack

@@ -14,9 +14,8 @@ from scipy.special import ndtr
 
 from bci_helpers.core import tables
 from bci_helpers.core.blocks import Array, Block, stack_blocks
-from bci_helpers.errors import check_size
 from bci_helpers.core.progress import progress_bar
-from bci_helpers.errors import ConvergenceError, TableError, choose
+from bci_helpers.errors import ConvergenceError, TableError, check_size, choose
 from bci_helpers.models.additive import fit_additive
 from bci_helpers.models.bart_features import Features
 from bci_helpers.models.base import Fit, both_levels, check_same_rows

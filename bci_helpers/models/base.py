@@ -9,8 +9,7 @@ import pandas as pd
 
 from bci_helpers.core import tables
 from bci_helpers.core.blocks import Array, Block, stack_blocks, sum_blocks
-from bci_helpers.errors import MAX_CELLS
-from bci_helpers.errors import TableError
+from bci_helpers.errors import MAX_CELLS, TableError
 from bci_helpers.models.families import FAMILIES
 from bci_helpers.models.families.links import INVERSE_LINKS, log_odds, softplus
 from bci_helpers.models.problem import Problem

@@ -10,8 +10,7 @@ import numpy as np
 import pandas as pd
 
 from bci_helpers.core.blocks import Array
-from bci_helpers.errors import check_size
-from bci_helpers.errors import TableError
+from bci_helpers.errors import TableError, check_size
 from bci_helpers.models.factors import Categories, Factor
 from bci_helpers.models.redundancy import Redundancy, independent_columns
 

@@ -9,8 +9,7 @@ import numpy as np
 import pandas as pd
 
 from bci_helpers.core.blocks import Array
-from bci_helpers.errors import check_size
-from bci_helpers.errors import TableError
+from bci_helpers.errors import TableError, check_size
 
 
 @dataclass(frozen=True, eq=False)

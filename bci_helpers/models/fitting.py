@@ -6,9 +6,8 @@ import numpy as np
 
 from bci_helpers.core import tables
 from bci_helpers.core.blocks import Array
-from bci_helpers.errors import check_draws
 from bci_helpers.core.tables import allows_gaps
-from bci_helpers.errors import ConvergenceError, choose
+from bci_helpers.errors import ConvergenceError, check_draws, choose
 from bci_helpers.models import laplace
 from bci_helpers.models.base import Fit
 from bci_helpers.models.families import ALIASES, FAMILIES, MANY_LEVELS, choose_family

@@ -8,8 +8,7 @@ import pandas as pd
 
 from bci_helpers.core import tables
 from bci_helpers.core.blocks import Array
-from bci_helpers.errors import MAX_LEVELS, check_size
-from bci_helpers.errors import TableError, choose
+from bci_helpers.errors import MAX_LEVELS, TableError, check_size, choose
 from bci_helpers.models.families.base import Family
 from bci_helpers.models.newton import maximise
 from bci_helpers.models.priors import (

@@ -9,8 +9,7 @@ import pandas as pd
 
 from bci_helpers.core import tables
 from bci_helpers.core.blocks import Array
-from bci_helpers.errors import MAX_LEVELS
-from bci_helpers.errors import TableError, choose, listing
+from bci_helpers.errors import MAX_LEVELS, TableError, choose, listing
 from bci_helpers.models import formulas
 from bci_helpers.models.design import Design, Factors, build_design
 from bci_helpers.models.factors import column_factor

@@ -14,8 +14,8 @@ import numpy as np
 
 from bci_helpers.core.blocks import Array
 from bci_helpers.core.bootstrap import Bootstrap
-from bci_helpers.errors import check_size
 from bci_helpers.core.stabilise import MIN_FREEDOM
+from bci_helpers.errors import check_size
 from bci_helpers.panels.cohorts import Fitted, Match
 from bci_helpers.panels.table import Panel
 

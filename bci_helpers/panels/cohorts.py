@@ -8,8 +8,7 @@ import numpy as np
 import pandas as pd
 
 from bci_helpers.core.blocks import Array
-from bci_helpers.core.overlap import MIN_ARM_ESS
-from bci_helpers.core.overlap import TOLERATED_SHARE, lacks_support
+from bci_helpers.core.overlap import MIN_ARM_ESS, TOLERATED_SHARE, lacks_support
 from bci_helpers.errors import CollapseError, OverlapError
 from bci_helpers.models.logistic import Logistic
 from bci_helpers.models.redundancy import independent_columns, orthogonalise

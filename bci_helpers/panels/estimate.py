@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bci_helpers.errors import check_draws
 from bci_helpers.core.seeds import entropy
 from bci_helpers.effect import Effect
-from bci_helpers.errors import choose
+from bci_helpers.errors import check_draws, choose
 from bci_helpers.panels.averages import Averages, combine, draw
 from bci_helpers.panels.cohorts import find_matches, fit_matches
 from bci_helpers.panels.notes import NOISELESS, describe

@@ -11,9 +11,8 @@ from pandas.api.types import is_numeric_dtype
 
 from bci_helpers.core import tables
 from bci_helpers.core.blocks import Array
-from bci_helpers.errors import check_size
 from bci_helpers.core.study import Column
-from bci_helpers.errors import TableError, listing
+from bci_helpers.errors import TableError, check_size, listing
 from bci_helpers.panels.periods import Periods, read_periods
 
 

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from bci_helpers.core.blocks import Array
-from bci_helpers.core.seeds import entropy
+from bci_helpers.core.sample import entropy
 from bci_helpers.models.sampling import draw_prior
-from bci_helpers.result import Result, require_one, summarise
+from bci_helpers.result import Result, formatter, require_one, summarise
 
 COMMON_RISK = 0.15  # above which an odds ratio is far from the risk ratio
 
@@ -44,11 +44,23 @@ def adjust_for_bias[E: Result](effect: E, bias: Any, *, seed: Any = None) -> E:
     refuse_adjusted(effect)
     shift = _draw(bias, len(draws), np.random.default_rng(entropy(seed, "adjust_for_bias")))
     adjusted = draws * np.exp(-shift) if effect.null else draws - shift
+    number = "{:z,.3f}".format if effect.null else formatter(adjusted.std(), adjusted.mean())
+    notes = {
+        **effect.notes,
+        "Bias": f"An assumed bias with mean {number(shift.mean())} and SD {number(shift.std())}"
+        f"{' on the log scale' * bool(effect.null)} has been subtracted.",
+        "Assumes": effect.notes.get("Assumes", "").replace(
+            "removes all confounding", "leaves just this bias"
+        ),
+    }
     return replace(
         effect,
         **summarise(adjusted),
         arm_summaries={},
         joint=None,
+        likelihood=None,
+        source=effect.source and effect.source._replace(nuisances=[], curves=[]),
+        notes=notes,
         method=f"{effect.method}, bias-adjusted",
         diagnostics={**effect.diagnostics, "bias": shift, "unadjusted": effect},
     )
@@ -137,7 +149,7 @@ def e_value(effect: Result, level: float = 0.95) -> pd.Series:
             "use tipping_point."
         )
     lower, upper = effect.interval(level)
-    ratios = pd.Series({"estimate": effect.mean, "interval": np.clip(1, lower, upper)})
+    ratios = pd.Series({"estimate": effect.headline, "interval": np.clip(1, lower, upper)})
     if effect.contrast == "odds_ratio" and _highest_risk(effect) > COMMON_RISK:
         ratios = np.sqrt(ratios)
     ratios = np.maximum(ratios, 1 / ratios)
@@ -146,7 +158,7 @@ def e_value(effect: Result, level: float = 0.95) -> pd.Series:
 
 def refuse_adjusted(effect: Result) -> None:
     """Keep one bias from being counted twice."""
-    if "bias" in effect.diagnostics:
+    if "Bias" in effect.notes:
         raise ValueError(
             'This effect is already bias-adjusted. Start from its diagnostics["unadjusted"].'
         )

@@ -11,7 +11,7 @@ from bci_helpers.core.question import ESTIMANDS, Estimand
 from bci_helpers.errors import choose
 from bci_helpers.result import Result, require_one
 from bci_helpers.sensitivity.bias import refuse_adjusted
-from bci_helpers.sensitivity.moments import Moments, cross_fit, moments
+from bci_helpers.sensitivity.moments import Moments, moments
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -71,7 +71,7 @@ class Confounding:
             Such as a `tipping_point`. By default, the whole of the estimate.
         """
         if bias is None:
-            bias = np.log(self.effect.mean) if self.effect.null else self.effect.mean
+            bias = np.log(self.effect.median) if self.effect.null else self.effect.mean
         odds = bias**2 / (self.sigma2 * self.nu2)
         return float((np.sqrt(odds**2 + 4 * odds) - odds) / 2)
 
@@ -119,7 +119,7 @@ def confounding(effect: Result) -> Confounding:
 
     This is the bound of Chernozhukov, Cinelli, Newey, Sharma and Syrgkanis, "Long story short:
     omitted variable bias in causal machine learning", with strengths named as in DoubleML. Its
-    scale comes from quick cross-fitted additive models of the outcome (the rate, given an
+    scale comes from quick cross-fitted additive models of the outcome (the count, given an
     exposure) and the treatment, whichever method made ``effect``. It involves no random numbers.
     To be safe, ``nu2`` is the larger of the paper's debiased estimate and the plug-in one.
 
@@ -148,7 +148,7 @@ def confounding(effect: Result) -> Confounding:
             f"The bound is for an ATE, ATT or ATC, not the {effect.label}. "
             "Estimate one of those, or use adjust_for_bias and tipping_point."
         )
-    if effect.source.study.amounts:
+    if effect.source.study.dose or effect.source.study.follow_up:
         raise ValueError(
             "The bound is not for doses or times to an event. Use adjust_for_bias, tipping_point "
             "or, for a ratio, e_value."
@@ -160,14 +160,16 @@ def confounding(effect: Result) -> Confounding:
 def _measured(effect: Result) -> list[Any]:
     """List the covariates that the analysis adjusted for."""
     assert effect.source is not None
-    return [name for name in effect.source.adjusted_for if name in effect.source.study.covariates]
+    return [
+        name for name in effect.source.adjusted_for if name in effect.source.completed.covariates
+    ]
 
 
 def _moments(effect: Result, covariates: list[Any]) -> Moments:
     assert effect.source is not None
-    study = effect.source.study
+    study = effect.source.completed
     estimand = Estimand(effect.estimand, effect.contrast, arms=(0, effect.source.arm))
-    return moments(study, estimand, effect.source.group, cross_fit(study, estimand, covariates))
+    return moments(study, estimand, effect.source.group, covariates)
 
 
 def _listed(names: str | Sequence[str]) -> Sequence[str]:
