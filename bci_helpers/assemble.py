@@ -113,7 +113,8 @@ class Call:
         counts = [_count(study, analysis, arm) for arm in estimand.arms]
         caution = " ".join([analysis.caution, *_left_out(study)]).strip()
         effects, sizes = {}, np.bincount(study.group.values).tolist()
-        for column, arm in [*enumerate(estimand.arms)][1:] or [(0, 0)]:
+        for arm in estimand.arms[1:] or estimand.arms:  # a slope has no arms to compare
+            column = estimand.arms.index(arm)
             if [str(label).casefold() for label in labels] not in YES_AND_NO:
                 described["comparison"] = f"{labels[arm]} versus {labels[0]}"
             for group, level in enumerate(study.group.labels):
@@ -129,7 +130,7 @@ class Call:
                         name: values[group].item() for name, values in counts[each].items()
                     }
                     | pooled.describe(group, each)
-                    for each in ((0, column) if column else ())
+                    for each in ((0, column) if estimand.arms[1:] else ())
                 }
                 effect = Effect(
                     **described | fields | own,
@@ -183,7 +184,7 @@ class Draws:
     def compare(self, contrast: str, group: int, column: int) -> dict[str, Any]:
         """Return the numbers of an effect: an arm against the control or, with no arms, a slope."""
         means, first = self.values[:, group, [0, column]].T, self.runs[0]
-        draws = take_contrast(contrast, *means) if column else means[0].copy()
+        draws = take_contrast(contrast, *means) if first.estimand.arms[1:] else means[0].copy()
         fields = summarise(draws)
         fields["diagnostics"] = {"mcse": fields["sd"] / np.sqrt(len(draws))}
         if len(self.runs) > 1:

@@ -12,10 +12,10 @@ from scipy import stats
 from scipy.special import expit
 
 import bci_helpers as bci
-from bci_helpers.estimators.methods import METHODS
+from bci_helpers.core.question import METHODS
 
 every_method = pytest.mark.parametrize("method", METHODS)
-WITH_RATIOS = [name for name, method in METHODS.items() if "ratio" in method.contrasts]
+WITH_RATIOS = [name for name in METHODS if "contrast='ratio'" not in METHODS[name]]
 WITH_DRAWS = [name for name in WITH_RATIOS if name != "iptw"]
 
 

@@ -139,7 +139,7 @@ def test_by_default_the_curve_is_drawn_at_supported_deciles_for_each_subgroup():
         (slope, {"dose": lambda d: d["dose"].mask(d.index == 0, 99999)}, {}, "extreme doses"),
         (slope, {"dose": lambda d: d["segment"]}, {}, "must hold numbers"),
         (slope, {}, {"contrast": "ratio"}, "cannot take contrast='ratio'"),
-        (slope, {}, {"method": "iptw"}, "cannot take method='iptw'"),
+        (slope, {}, {"method": "iptw"}, "iptw cannot take estimand='slope'"),
         (slope, {}, {"population": False}, "cannot take population=False"),
         (slope, {}, {"trim": 0.1}, "cannot take trim="),
         (slope, {}, {"estimand": "ate"}, 'For a dose, use estimate.*estimand="slope"'),

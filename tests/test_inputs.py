@@ -7,11 +7,15 @@ import pytest
 import statsmodels.formula.api as smf
 
 import bci_helpers as bci
-from bci_helpers.estimators.methods import METHODS
+from bci_helpers.core.question import METHODS
 
 ROLES = {"treatment": "t", "outcome": "y", "covariates": ["x"]}
 TRUTH = {"ate": 3, "att": 3.5, "atc": 2.5, "ato": 3}
 every_method = pytest.mark.parametrize("method", METHODS)
+
+
+def estimands(method):
+    return [name for name in TRUTH if f"estimand={name!r}" not in METHODS[method]]
 
 
 def table(copies=25):
@@ -30,7 +34,7 @@ def assert_near(effect, truth):
 
 
 @pytest.mark.parametrize(
-    ("method", "estimand"), [(name, each) for name in METHODS for each in METHODS[name].estimands]
+    ("method", "estimand"), [(name, each) for name in METHODS for each in estimands(name)]
 )
 def test_each_estimand_is_its_closed_form(method, estimand):
     effect = run(table(), method, estimand=estimand)
@@ -48,7 +52,7 @@ def test_eight_rows_give_an_interval_no_shorter_than_least_squares(method):
 
 
 def test_one_treated_row_cannot_be_weighted():
-    with pytest.raises(bci.CollapseError, match="only one treated row"):
+    with pytest.raises(bci.OverlapError, match="only one treated outcome"):
         run(table().assign(t=np.arange(200) == 0), "iptw", covariates=[])
 
 
@@ -137,7 +141,7 @@ def test_other_labels_need_treated(method, labels):
     data = table().assign(t=lambda d: np.array(labels)[d["t"]])
     with pytest.raises(bci.TableError, match="treated="):
         run(data, method)
-    estimand = "att" if "att" in METHODS[method].estimands else "ate"
+    estimand = "att" if "att" in estimands(method) else "ate"
     truths = (-2.5, 3.5) if estimand == "att" else (-3, 3)
     for label, truth in zip(labels, truths, strict=True):
         assert_near(run(data, method, treated=label, estimand=estimand), truth)
@@ -189,7 +193,7 @@ def test_a_fault_is_named(method, change, options, message):
 def test_a_misspelt_or_impossible_request_is_named():
     with pytest.raises(ValueError, match="Did you mean 'liao_zigler'"):
         run(table(), "liao-ziegler")
-    with pytest.raises(ValueError, match="entropic_tilting cannot give the estimand 'att'"):
+    with pytest.raises(ValueError, match="entropic_tilting cannot take estimand='att'"):
         run(table(), "entropic_tilting", estimand="att")
     with pytest.raises(ValueError, match="'odds_ratio' needs a binary outcome"):
         run(table(), "one_step", contrast="odds_ratio")
@@ -223,7 +227,7 @@ def test_no_ate_without_overlap_but_trimming_on_request(method):
 @every_method
 def test_separated_arms_support_nothing(method):
     data = one_sided().assign(t=lambda d: d["x"].abs() < 1)  # no straight line separates them
-    for estimand in METHODS[method].estimands:
+    for estimand in estimands(method):
         with pytest.raises(bci.OverlapError, match="lack support"):
             run(data, method, estimand=estimand)
 
@@ -254,7 +258,7 @@ def test_formulas_replace_covariates(method):
 def test_a_formula_neither_leaks_into_the_other_model_nor_is_ignored():
     effect = run(table(), "entropic_tilting", covariates=[], outcome_model="y ~ t * x")
     assert "Propensity: linear, given no covariates" in repr(effect)
-    with pytest.raises(ValueError, match="iptw would ignore outcome_model="):
+    with pytest.raises(ValueError, match="iptw cannot take outcome_model= alone"):
         run(table(), "iptw", outcome_model="y ~ t * x")
 
 

@@ -17,7 +17,7 @@ from scipy.optimize import root
 from scipy.special import expit, softmax
 
 import bci_helpers as bci
-from bci_helpers.estimators.methods import METHODS
+from bci_helpers.core.question import METHODS
 
 FULL = ["one_step", "balanced_bootstrap", "g_computation", "iptw"]  # those that take the options
 each_method = pytest.mark.parametrize("method", FULL)
@@ -247,7 +247,7 @@ def test_every_option_at_once_finds_the_truth(method):
     assert list(effects) == [(arm, group) for arm in (1, 2) for group in "pqr"]
     for (arm, group), effect in effects.items():
         assert abs(effect.mean - arm * (1 + "pqr".index(group))) < 4 * effect.sd < 1
-    assert "Imputed 10 times" in words(effect) and "30 clusters of c" in words(effect)
+    assert "Imputed 5 times" in words(effect) and "30 clusters of c" in words(effect)
 
 
 @each_method
@@ -447,8 +447,8 @@ FAULTS = [
     ),
     (lambda d: d.assign(t=d["t"].mask(d.index < 2)), {"missing": "at_random"}, "'t' has 2 missing"),
     (lambda d: d, {"missing": "drop"}, "'at_random'"),
-    (lambda d: d.assign(t=d["t"] * (d["g"] != "q")), {"by": "g"}, "no treated rows where g = q"),
-    (lambda d: d, {"by": ["g", "c"]}, "the name of one column"),
+    (lambda d: d.eval("k = t"), {"by": "k"}, "rows where k = "),
+    (lambda d: d, {"cluster": ["g", "c"]}, "the name of one column"),
     (lambda d: d, {"randomised": "no"}, "value of randomised="),
     (lambda d: d.assign(c=np.where(d["x"] > 0, "Site", "site")), {"cluster": "c"}, "both 'Site'"),
     (lambda d: d.assign(x=np.where(d["x"] > 0, "yes", "")), {"missing": "at_random"}, "a blank"),
@@ -461,7 +461,7 @@ FAULTS = [
     (lambda d: d, {"by": "y"}, "both the outcome and the subgroup"),
     (lambda d: d.eval("t = c % 3"), {}, "name the control"),
     (lambda d: d.eval("t = c % 3"), {"control": 5}, "Unknown value of 't'"),
-    (lambda d: d, {"randomised": True, "propensity_model": "t ~ x"}, "would ignore"),
+    (lambda d: d, {"randomised": True, "propensity_model": "t ~ x"}, "cannot take propensity_model="),
 ]
 
 
@@ -485,7 +485,7 @@ def test_bad_input_is_named(method, change, options, message):
     ],
 )
 def test_an_option_changes_the_result_or_is_refused_by_name(method, option, change, options):
-    if option not in METHODS[method].options:
+    if option in METHODS[method]:
         with pytest.raises(ValueError, match=f"{method} cannot take {option}"):
             run(change(survey()), method, **options)
         return

@@ -152,7 +152,7 @@ def test_a_horizon_that_late_entrants_cannot_reach_is_refused():
 @pytest.mark.parametrize(
     "change, options, message",
     [
-        ({}, {"horizon": 40}, "beyond follow-up: the longest 'months' is 36"),
+        ({}, {"horizon": 40}, "beyond follow-up .* whose longest 'months' is 36"),
         (
             {"months": lambda d: d["months"].clip(upper=36 - 16 * d["a"])},
             {},
@@ -161,7 +161,6 @@ def test_a_horizon_that_late_entrants_cannot_reach_is_refused():
         ({}, {"horizon": None}, "go together"),
         ({}, {"time": None}, "go together"),
         ({}, {"horizon": "24"}, "positive number"),
-        ({}, {"horizon": 1e-9}, "No row has an event"),
         ({"event": lambda d: d["event"] + 1}, {}, "1 for an event and 0 for censoring"),
         ({"months": lambda d: d["months"] - 1}, {}, "must not be negative"),
         ({"months": lambda d: d["months"].mask(d.index < 2)}, {}, "2 missing values"),

@@ -67,7 +67,8 @@ def _models(models: Mapping[str, Model]) -> str:
     """Describe each model, with its covariates wherever they are not simply those listed."""
     lines, formulas = [], [role for role in models if "~" in models[role].description]
     for role in sorted(models, key=ROLES.index):
-        description, covariates, _ = models[role]
+        description, covariates, _, family = models[role]
+        description += f" ({family})" * bool(family)
         if role not in formulas and (formulas or not covariates):
             description += f", given {_names(covariates) or 'no covariates'}"
         lines.append(f"{role.removesuffix('_model').capitalize()}: {description}")

@@ -66,10 +66,9 @@ def read_studies(
     listed = tables.as_list(fixed if covariates is None else covariates)
     names = tables.as_list(listed + fixed)
     check_size(len(table), len(names))
-    roles = {"treatment": treatment, "exposure": exposure, "time": time}
     factors = {}
     for outcome in outcomes:
-        tables.check_roles(names, outcome=outcome, **roles)
+        tables.check_roles(names, treatment=treatment, outcome=outcome, exposure=exposure, time=time)
         for name in tables.as_list(by):
             factors[name] = read_subgroups(table, name, treatment=treatment, outcome=outcome)
     read = [_read_outcome(tables.column(table, name), family, gaps) for name in outcomes]

@@ -177,14 +177,11 @@ class Regressions:
         bootstrap = self.study.bootstrap
         fit = fit_problem(problem, draws=bootstrap.draws, seed=bootstrap.stream(role), **options)
         if role in self.models:
-            form, covariates, _ = self.models[role]
+            model = self.models[role]
             if options.get("engine") == "bart":
-                form = "BART around splines"
+                self.models[role] = model._replace(description="BART around splines")
             elif role == "outcome_model":
-                form = (
-                    f"{form} ({self.family})" if role in self.formulas else f"{self.family}, {form}"
-                )
-            self.models[role] = Model(form, covariates)
+                self.models[role] = model._replace(family=self.family)
         return fit
 
     def _seen_in_every_arm(self, name: Any) -> bool:

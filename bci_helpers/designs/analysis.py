@@ -19,6 +19,7 @@ class Model(NamedTuple):
     description: str
     covariates: Sequence[Any]
     shares: Mapping[str, float] | None = None  # of a stack's base learners
+    family: str = ""  # of a formula
 
 
 class Nuisances(NamedTuple):

@@ -11,7 +11,7 @@ from bci_helpers.core.question import ESTIMANDS, Estimand
 from bci_helpers.errors import choose
 from bci_helpers.result import Result, require_one
 from bci_helpers.sensitivity.bias import refuse_adjusted
-from bci_helpers.sensitivity.moments import Moments, moments
+from bci_helpers.sensitivity.moments import Moments, cross_fit, moments
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -169,7 +169,7 @@ def _moments(effect: Result, covariates: list[Any]) -> Moments:
     assert effect.source is not None
     study = effect.source.completed
     estimand = Estimand(effect.estimand, effect.contrast, arms=(0, effect.source.arm))
-    return moments(study, estimand, effect.source.group, covariates)
+    return moments(study, estimand, effect.source.group, *cross_fit(study, estimand, covariates))
 
 
 def _listed(names: str | Sequence[str]) -> Sequence[str]:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bci_helpers.core.blocks import Array
 from bci_helpers.core.posterior import LINKS
 from bci_helpers.core.question import CONTRASTS, Estimand, link_slope
 from bci_helpers.core.study import Study
@@ -23,19 +24,19 @@ class Moments(NamedTuple):
     nu2: float
 
 
-def moments(study: Study, estimand: Estimand, group: int, covariates: Sequence[Any]) -> Moments:
-    """Estimate the moments of one comparison in one subgroup, by the stack's splines alone."""
-    columns, arm, sampling = (
-        study.covariates[list(covariates)],
-        study.arm.values,
-        study.weight.values,
-    )
-    learnt = learn_propensities(columns, arm, weights=sampling, folds=study.folds, quick=True)
-    log_scores, time = learnt.for_weights(estimand), nuisances.expected_time(study)
-    means = nuisances.learn_study(study, columns, quick=True).means
+def cross_fit(study: Study, estimand: Estimand, covariates: Sequence[Any]) -> tuple[Array, Array]:
+    """Return each row's mean and log propensity score under each arm, by the stack's splines."""
+    columns, weights = study.covariates[list(covariates)], study.weight.values
+    learnt = learn_propensities(columns, study.arm.values, weights=weights, folds=study.folds, quick=True)
+    return nuisances.learn_study(study, columns, quick=True).means, learnt.for_weights(estimand)
+
+
+def moments(study: Study, estimand: Estimand, group: int, means: Array, log_scores: Array) -> Moments:
+    """Estimate the moments of one comparison in one subgroup."""
+    arm, time = study.arm.values, nuisances.expected_time(study)
     residual = study.y - study.of_own_arm(means) * study.time
     dropout, _ = nuisances.learn_dropout(study, quick=True)
-    sampling = sampling * (study.group.values == group)
+    sampling = study.weight.values * (study.group.values == group)
     share, weights = (
         sampling * estimand.members(arm),
         dropout * estimand.held_weights(arm, log_scores),

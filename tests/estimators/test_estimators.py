@@ -9,11 +9,11 @@ from scipy.special import expit
 
 import bci_helpers as bci
 from bci_helpers.core import blocks
-from bci_helpers.core.bootstrap import Bootstrap
-from bci_helpers.core.estimand import Estimand
-from bci_helpers.core.seeds import entropy
+from bci_helpers.core.sample import Bootstrap, entropy
+from bci_helpers.core.question import Estimand
 from bci_helpers.estimators import bootstrap
-from bci_helpers.estimators.inputs import read_request
+from bci_helpers.estimators.inputs import read_fits
+from bci_helpers.estimators.correction import augmented as textbook
 from bci_helpers.estimators.refit import Resampler, fixed_design, refuse_swamped
 
 N = 300
@@ -163,9 +163,9 @@ def test_collapsed_weights_are_refused():
 
 @pytest.mark.parametrize("estimand", TILT)
 def test_one_step_is_the_weighted_influence_function(fits, estimand):
-    rng = np.random.default_rng(entropy(None, "one_step", *fits))
-    e = fits[1].predict()[rng.permutation(4000)]
-    xi = Bootstrap.over(np.arange(N), rng)._exponentials(slice(0, N), 4000).T
+    weighting = Bootstrap.over(np.arange(N), 4000, entropy(None, "one_step", *fits))
+    e = fits[1].predict()[weighting.stream("pairs").permutation(4000)]
+    xi = weighting._exponentials(slice(0, N), 4000).T
     m0, m1 = potential(fits[0])
     top, bottom = {
         "ate": (m1 - m0 + A * (Y - m1) / e - (1 - A) * (Y - m0) / (1 - e), 1),
@@ -200,17 +200,16 @@ def test_both_bootstraps_refit_as_a_loop_would(estimand):
         m = sm.WLS(y, np.c_[z, A], xi).fit().predict(np.c_[z, np.full(N, arm)])
         return xi @ (inside * m + w * (y - m)) / (xi @ inside)
 
-    question = {"estimand": estimand, "contrast": "difference", "population": True}
-    study = read_request("balanced_bootstrap", *pair, **question).study
+    study, _ = read_fits(*pair)
     setup = study, Estimand(estimand), pair[0].problem, "identity"
     for refit, naive in (
         (bootstrap.balanced_refit(*setup, pair[1].problem), balanced),
         (bootstrap.pooled_refit(*setup, fixed_design(pair[1].problem)), augmented),
     ):
-        resampler = Resampler(study, Estimand(estimand), refit, seed=0)
-        xi = resampler.bootstrap.by_draw(slice(0, 3))
+        resampler = Resampler(study, Estimand(estimand), refit)
+        xi = study.bootstrap.weights(slice(0, 3))
         expected = [[naive(row, arm) for arm in (0, 1)] for row in xi]
-        np.testing.assert_allclose(resampler.draw(0, 3)[0].augmented()[:, 0], expected, atol=1e-5)
+        np.testing.assert_allclose(textbook(resampler.draw(0, 3)[0])[:, 0], expected, atol=1e-5)
 
 
 def test_the_stretch_gives_the_jackknifes_spread():

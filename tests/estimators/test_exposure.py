@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import bci_helpers as bci
-from bci_helpers.estimators.methods import METHODS
+from bci_helpers.core.question import METHODS
 
 TERMS = "segment + np.log(mileage) + bs(driver_age, df=4) + vehicle_age + urban + prior_claims"
 DIRECT = {
@@ -48,7 +48,7 @@ def fleets():
 
 @cache
 def two_groups():
-    """Policies with short cover gain most, so averaging over policy-years gives another answer."""
+    """Policies with short cover gain most, so averaging over policies gives another answer."""
     rng = np.random.default_rng(1)
     short = rng.binomial(1, 0.5, 2000)
     propensity = np.where(short, 0.7, 0.3)
@@ -57,7 +57,10 @@ def two_groups():
     exposure = np.where(short, 0.2, 1) * (1 + device) * rng.uniform(0.5, 1, len(short))
     claims = rng.poisson(np.where(device, mu1, mu0) * exposure)
     data = pd.DataFrame({"short": short, "device": device, "exposure": exposure, "claims": claims})
-    truth = {"ate": -80 * 0.5, "att": -80 * 0.7, "atc": -80 * 0.3, "mu0": mu0, "mu1": mu1}
+    # Of the policy-years, the short policies hold 0.2 s / (0.2 s + 1 − s), if their share is s.
+    shares = {"ate": 0.5, "att": 0.7, "atc": 0.3}
+    truth = {name: -80 * 0.2 * s / (1 - 0.8 * s) for name, s in shares.items()}
+    truth |= {"mu0": mu0, "mu1": mu1}
     return bci.simulate.Simulated(
         data, "device", "claims", ["short"], "exposure", propensity=propensity, **truth
     )
@@ -142,21 +145,21 @@ def test_rare_claims_give_the_truth_only_with_exposure(method):
 
 @pytest.mark.parametrize(
     ("method", "estimand"),
-    [(method, estimand) for method in METHODS for estimand in METHODS[method].estimands[:3]],
+    [(m, e) for m in METHODS for e in ("ate", "att", "atc") if f"estimand={e!r}" not in METHODS[m]],
 )
-def test_effects_average_over_policies_and_not_over_policy_years(method, estimand):
+def test_a_rate_is_events_over_policy_years_and_no_average_of_policies_rates(method, estimand):
     study, ask = two_groups(), {} if estimand == "ate" else {"estimand": estimand}
     effect = DIRECT[method](*fits(two_groups, "short", "exposure"), "exposure", **ask)
     assert recovers(effect, study)
 
     device = study.data["device"]
-    years = study.data["exposure"] * {"ate": 1, "att": device, "atc": 1 - device}[estimand]
-    over_years = np.average(study.mu1 - study.mu0, weights=years)
-    assert not recovers(replace(effect, mean=over_years), study)
+    policies = {"ate": 1 + 0 * device, "att": device, "atc": 1 - device}[estimand]
+    over_policies = np.average(study.mu1 - study.mu0, weights=policies)
+    assert not recovers(replace(effect, mean=over_policies), study)
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_estimate_averages_over_policies_in_the_exposures_own_unit(method):
+def test_estimate_gives_the_rate_in_the_exposures_own_unit(method):
     study = two_groups()
     in_months = replace(study, data=study.data.assign(exposure=12 * study.data["exposure"]))
     monthly = through_estimate(in_months, method, "exposure")

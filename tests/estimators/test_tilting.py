@@ -15,7 +15,8 @@ from scipy.special import expit, ndtri, softmax
 
 import bci_helpers as bci
 from bci_helpers.estimators import tilting
-from bci_helpers.estimators.inputs import read_request
+from bci_helpers.estimators.inputs import read_fits
+from bci_helpers.designs.nuisances import expected_time
 
 RIGHT, TRANSFORMS = "x1 + x2 + x3 + x4", "z1 + z2 + z3 + z4"
 ALGORITHMS = ["auto", "smc", "shift"]
@@ -80,13 +81,13 @@ def reweighted(outcome, propensity, hold):
     data, e, a = outcome.problem.table, propensity.predict(), propensity.y
     h = a / e - (1 - a) / (1 - e)
     h = h.mean(axis=0) if hold else np.random.default_rng(0).permutation(h)
-    question = {"estimand": "ate", "contrast": "difference", "population": False}
-    usual_time = read_request(
-        "entropic_tilting", outcome, propensity, **question
-    ).study.expected_exposure
+    time = expected_time(read_fits(outcome, propensity)[0])
     residuals = outcome.y - outcome.predict() * outcome.problem.exposure
-    moment = (h * residuals / usual_time).mean(axis=1)
-    effects = (outcome.predict(data.assign(a=1)) - outcome.predict(data.assign(a=0))).mean(axis=1)
+    moment = (h * residuals / time.mean(axis=0)[a.astype(int)]).mean(axis=1)
+    control, treated = (
+        np.average(outcome.predict(data.assign(a=arm)), 1, time[:, arm]) for arm in (0, 1)
+    )
+    effects = treated - control
     _, weights = solve(0, moment, 0)
     mean = weights @ effects
     return mean, np.sqrt(weights @ (effects - mean) ** 2), 1 / (weights @ weights)

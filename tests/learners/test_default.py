@@ -8,7 +8,6 @@ from threadpoolctl import threadpool_limits
 
 import bci_helpers as bci
 from bci_helpers.core.blocks import alongside
-from bci_helpers.learners.stack import FOLDS
 
 
 def run(data, **options):
@@ -22,15 +21,15 @@ def table(rows, columns, seed):
     return data.assign(a=rng.binomial(1, expit(0.7 * data["x0"]))), rng
 
 
-def test_folds_share_the_events_evenly_and_the_covariates_at_random():
+def test_folds_share_each_arm_evenly_and_the_covariates_at_random():
     data, rng = table(2000, 1, seed=0)
     study = run(data.assign(y=rng.binomial(1, 0.3, 2000))).source.study
-    rows = study.covariates.assign(a=study.arm.values, y=study.y, fold=study.folds(FOLDS))
-    cells = rows.groupby(["a", "y", "fold"])["x0"]
+    rows = study.covariates.assign(a=study.arm.values, fold=study.folds)
+    cells = rows.groupby(["a", "fold"])["x0"]
     assert np.ptp(cells.size().unstack().to_numpy(), axis=1).max() <= 1
-    # Between folds, the means vary as those of random samples do: a χ² on 16 degrees of freedom.
-    gaps = cells.transform("mean") - rows.groupby(["a", "y"])["x0"].transform("mean")
-    assert 3 < np.sum(gaps**2) / rows["x0"].var() < 45  # its 0.02% and 99.99% points
+    # Between folds, the means vary as those of random samples do: a χ² on 8 degrees of freedom.
+    gaps = cells.transform("mean") - rows.groupby("a")["x0"].transform("mean")
+    assert 0.5 < np.sum(gaps**2) / rows["x0"].var() < 32  # its 0.01% and 99.99% points
 
 
 def test_one_extreme_row_does_not_swamp_the_estimate():

@@ -12,7 +12,7 @@ from scipy.special import expit, softmax
 from threadpoolctl import threadpool_limits
 
 from bci_helpers.learners import splines, task
-from bci_helpers.learners.stack import FOLDS, learn_chances, learn_outcome
+from bci_helpers.learners.stack import FOLDS, learn_propensities, learn_outcome
 
 
 def dealt(arm):
@@ -28,7 +28,7 @@ def outcomes(covariates, arm, y, scale="identity", **options):
 
 def chances(covariates, labels, **options):
     defaults = {"weights": np.ones(len(labels)), "folds": dealt(labels)}
-    return learn_chances(covariates, labels, **defaults | options)
+    return learn_propensities(covariates, labels, **defaults | options)
 
 
 def corrected(covariates, arm, y, target=None):
@@ -79,8 +79,8 @@ def test_both_arms_means_are_learnt_on_each_scale(scale):
     assert rms(full.means - truth) < truth.std() / 3
     assert rms(full.means - truth) < rms(quick.means - truth)
     assert sum(full.shares.values()) == pytest.approx(1)
-    assert full.rivals.shape == (len(full.rival_weights), 4000, 2)
-    assert quick.rivals.shape == (0, 4000, 2)
+    assert full.base_learners.shape == (len(full.disagreement_weights), 4000, 2)
+    assert quick.base_learners.shape == (0, 4000, 2)
 
 
 @pytest.mark.parametrize(("target", "effect"), [(None, 3), (1, 3.5), (0, 2.5)])
@@ -123,7 +123,7 @@ def test_renumbering_three_arms_only_reorders_the_answer():
     table, _, truth, rng = study(450)
     arm, order = np.arange(450) % 3, np.array([2, 0, 1])
     y = rng.normal(truth[:, 0] + arm * table.u)
-    before, after = (outcomes(table, each, y).rivals[:3] for each in (arm, order[arm]))
+    before, after = (outcomes(table, each, y).base_learners[:3] for each in (arm, order[arm]))
     assert after[:, :, order] == pytest.approx(before, abs=1e-5)
 
 
@@ -219,7 +219,7 @@ def test_one_enormous_outcome_does_not_bend_the_products(monkeypatch):
     y[far] += 60
 
     def error():
-        interactions = outcomes(table, arm, y).rivals[2]
+        interactions = outcomes(table, arm, y).base_learners[2]
         return rms(np.delete(interactions - truth, far, axis=0))
 
     restrained = error()
@@ -263,5 +263,5 @@ def test_tiny_tables_get_answers_in_range(sizes, width, levels, scale, events, s
     low, high = {"identity": (-np.inf, np.inf), "logit": (0, 1), "log": (0, np.inf)}[scale]
     assert learnt.means.shape == (len(arm), len(sizes))
     assert ((low < learnt.means) & (learnt.means < high)).all()
-    assert (learnt.rival_weights >= 0).all()
+    assert (learnt.disagreement_weights >= 0).all()
     assert np.exp(chances(table, arm).log_probabilities).sum(axis=1) == pytest.approx(1)

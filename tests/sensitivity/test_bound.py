@@ -15,7 +15,7 @@ from scipy.special import expit, log_expit, logit
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import bci_helpers as bci
-from bci_helpers.core.estimand import Estimand
+from bci_helpers.core.question import Estimand
 from bci_helpers.sensitivity.moments import cross_fit, moments
 
 
@@ -56,13 +56,12 @@ def hidden():
 def test_equals_doubleml_given_the_same_predictions(estimand):
     effect = estimate(simulate(2000), estimand=estimand)
     study = effect.source.study
-    predictions = cross_fit(study, Estimand(estimand), ["x", "z"])
+    means, log_scores = cross_fit(study, Estimand(estimand), ["x", "z"])
     # With a propensity that is too flat, the debiased ν², which DoubleML uses, is the larger.
-    log_odds = np.diff(predictions.log_probabilities)
+    log_odds = np.diff(log_scores)
     log_odds = (log_odds + log_odds.mean()) / 2
-    predictions = predictions._replace(log_probabilities=log_expit(log_odds * [-1, 1]))
     sign = -1 if estimand == "atc" else 1
-    control, treated = predictions.means.T[::sign, :, None]
+    control, treated = means.T[::sign, :, None]
     propensity = expit(sign * log_odds)
     given = {"a": {"ml_g0": control, "ml_g1": treated, "ml_m": propensity}}
     theirs = peer(
@@ -70,7 +69,7 @@ def test_equals_doubleml_given_the_same_predictions(estimand):
     )
     theirs.sensitivity_analysis(cf_y=0.04, cf_d=0.1, rho=0.8)
 
-    fitted = moments(study, Estimand(estimand), 0, predictions)
+    fitted = moments(study, Estimand(estimand), 0, means, log_expit(log_odds * [-1, 1]))
     ours = bci.Confounding(replace(effect, mean=fitted.estimate), fitted)
     assert fitted.estimate == pytest.approx(sign * theirs.coef.item(), rel=1e-10)
     assert ours.sigma2 == pytest.approx(theirs.sensitivity_elements["sigma2"].item(), rel=1e-10)
