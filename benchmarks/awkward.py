@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 
-from bci_helpers.core.blocks import Array
 from bci_helpers.simulate import Simulated
 
+type Array = np.ndarray
 type Mean = Callable[[Array, Array, Array | int], Array]
 """A row's mean outcome, given its two covariates and its arm."""
 
@@ -30,15 +30,25 @@ def baseline(rng: np.random.Generator, n: int, skewed: bool = False) -> tuple[Ar
 
 
 @cache
-def average_effect(mean: Mean, skewed: bool = False) -> float:
-    """Average the effect over one large fixed draw of the covariates."""
+def average_effect(mean: Mean, skewed: bool = False, years: Mean | None = None) -> float:
+    """Compare the arms' means over one large fixed draw of the covariates.
+
+    If ``mean`` is a rate, ``years`` is the expected time at risk, and an arm's rate is its
+    expected events over its expected time. A time that is alike for all rows cancels.
+    """
     x, b = baseline(np.random.default_rng(0), 2_000_000, skewed)
-    return float(np.mean(mean(x, b, 1) - mean(x, b, 0)))
+    control, treated = (
+        np.average(mean(x, b, a), weights=years(x, b, a) if years else None) for a in (0, 1)
+    )
+    return float(treated - control)
 
 
-def _study(mean: Mean, skewed: bool = False, **columns: Array) -> Simulated:
+def _study(
+    mean: Mean, skewed: bool = False, years: Mean | None = None, **columns: Array
+) -> Simulated:
     exposure = "time" if "time" in columns else None
-    return simulated(pd.DataFrame(columns), average_effect(mean, skewed), ["x", "b"], exposure)
+    truth = average_effect(mean, skewed, years)
+    return simulated(pd.DataFrame(columns), truth, ["x", "b"], exposure)
 
 
 def _rare_risk(x: Array, b: Array, a: Array | int) -> Array:
@@ -71,6 +81,13 @@ def _steep_risk(x: Array, b: Array, a: Array | int) -> Array:
 
 def _hazard(x: Array, b: Array, a: Array | int) -> Array:
     return 0.12 * np.exp(0.4 * x + 0.4 * b - 0.4 * a)
+
+
+def _years_at_risk(x: Array, b: Array, a: Array | int) -> Array:
+    """The mean of an exponential lifetime that is cut short at a time uniform from 3 to 8."""
+    hazard = _hazard(x, b, a)
+    alive_at_end = (np.exp(-3 * hazard) - np.exp(-8 * hazard)) / (5 * hazard)
+    return (1 - alive_at_end) / hazard
 
 
 def few_events_in_a_trial(seed: int) -> Simulated:
@@ -138,7 +155,8 @@ def person_time(seed: int) -> Simulated:
     x, b = baseline(rng, 600)
     a = rng.binomial(1, expit(-0.2 + 0.5 * x + 0.3 * b))
     death, end = rng.exponential(1 / _hazard(x, b, a)), rng.uniform(3, 8, 600)
-    return _study(_hazard, x=x, b=b, a=a, time=np.minimum(death, end), y=1 * (death < end))
+    time, y = np.minimum(death, end), 1 * (death < end)
+    return _study(_hazard, years=_years_at_risk, x=x, b=b, a=a, time=time, y=y)
 
 
 CASES = [

@@ -1,30 +1,28 @@
 """Coverage of every method of `estimate`, bar Liao-Zigler, on awkward but ordinary data."""
 
+from collections.abc import Callable
 from functools import partial
 
-import pandas as pd
 from awkward import CASES
-from store import front_door, store
+from store import METHODS, Cell, Study, front_door, main, score
 
-import bci_helpers as bci
-from bci_helpers.estimators.methods import METHODS
+from bci_helpers.simulate import Simulated
 
 REPLICATES = 300
 DRAWS = 1000
-ESTIMATORS = {
-    name: partial(front_door, method=name, draws=DRAWS) for name in METHODS if name != "liao_zigler"
-}
 
 
-def run(replicates: int = REPLICATES, seed: int = 1) -> pd.DataFrame:
-    tables = {
-        case.__name__: bci.simulation_study(
-            case, ESTIMATORS, replicates=replicates, seed=seed, n_jobs=-1
-        )
-        for case in CASES
+def cell(case: Callable[[int], Simulated]) -> Cell:
+    estimators = {
+        (case.__name__, name): partial(front_door, method=name, draws=DRAWS) for name in METHODS
     }
-    return pd.concat(tables, names=["design"])
+    return Cell(
+        case.__name__, partial(score, case, estimators, ["design", "estimator"]), REPLICATES
+    )
+
+
+STUDY = Study("awkward", "awkward_study.py", [cell(case) for case in CASES])
 
 
 if __name__ == "__main__":
-    store("awkward", run())
+    main(STUDY)

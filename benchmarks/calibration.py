@@ -8,6 +8,7 @@ on purpose show what the test can catch. The likelihoods here owe nothing to the
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -16,10 +17,9 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 from scipy.special import expit, softmax
-from store import store
+from store import Cell, Study, main
 
 import bci_helpers as bci
-from bci_helpers.core.blocks import Array
 
 REPLICATES = 1000
 SIZES = (30, 200)
@@ -50,6 +50,7 @@ DISPERSIONS = {
 SHAPE, RATE = 3, 2  # of the gamma prior on every dispersion
 WITH_EXPOSURE = ["poisson", "negativebinomial", "gamma", "hurdle_gamma"]
 
+type Array = np.ndarray
 type Sampler = Callable[[str, pd.DataFrame, np.random.Generator], Array]
 
 
@@ -166,36 +167,60 @@ SAMPLERS: dict[str, tuple[Sampler, list[str], tuple[int, ...]]] = {
 }
 
 
-def calibrate(sampler: Sampler, family: str, n: int, replicates: int = REPLICATES) -> pd.DataFrame:
+def draw(sampler: Sampler, family: str, n: int, replicate: int) -> Array:
+    """Return the true quantities in the first row, and their posterior draws below."""
+    rng = np.random.default_rng([list(PRIOR_SD).index(family), n, replicate])
+    truth, data = simulate(family, n, rng)
+    parameters = np.vstack([truth, sampler(family, data, rng)])
+    return np.column_stack([parameters, log_likelihood(family, data, parameters)])
+
+
+def calibrate(name: str, family: str, n: int, replicates: int) -> pd.DataFrame:
     """Return each quantity's rank histogram and its chi-squared test of uniformity."""
     ranks, refused = [], {"refused_table": 0, "refused_weights": 0}
     for replicate in range(replicates):
-        rng = np.random.default_rng([list(PRIOR_SD).index(family), n, replicate])
-        truth, data = simulate(family, n, rng)
         try:
-            parameters = np.vstack([truth, sampler(family, data, rng)])
+            values = draw(SAMPLERS[name][0], family, n, replicate)
         except bci.TableError:  # every outcome is the same, or a level or the zeros are absent
             refused["refused_table"] += 1
         except bci.ConvergenceError:
             refused["refused_weights"] += 1
         else:
-            values = np.column_stack([parameters, log_likelihood(family, data, parameters)])
             ranks.append((values[1:] < values[0]).sum(axis=0))
     bins = np.transpose(ranks) * BINS // (DRAWS + 1)
     counts = np.array([np.bincount(each, minlength=BINS) for each in bins])
-    quantities = [*names(family), "log likelihood"]
     return pd.DataFrame(
-        {"replicates": replicates, **refused, "p_value": stats.chisquare(counts, axis=1).pvalue}
-        | {f"bin_{number}": column for number, column in enumerate(counts.T, 1)},
-        pd.Index(quantities, name="quantity"),
+        {"sampler": name, "family": family, "n": n, "quantity": [*names(family), "log likelihood"]}
+        | {"replicates": replicates, **refused, "p_value": stats.chisquare(counts, axis=1).pvalue}
+        | {f"bin_{number}": column for number, column in enumerate(counts.T, 1)}
     )
 
 
+def errors(name: str, family: str, n: int, replicates: int) -> pd.DataFrame:
+    """Score each parameter's mean and 95% interval, which say more than two ranks would."""
+    error, length = [], []
+    for replicate in range(replicates):
+        with suppress(bci.TableError, bci.ConvergenceError):
+            values = draw(SAMPLERS[name][0], family, n, replicate)[:, :-1]
+            error.append(values[1:].mean(axis=0) - values[0])
+            length.append(np.ptp(np.quantile(values[1:], [0.025, 0.975], axis=0), axis=0))
+    scores = {"bias": np.mean(error, axis=0), "rmse": np.sqrt(np.mean(np.square(error), axis=0))}
+    return pd.DataFrame({"quantity": names(family), **scores, "length": np.mean(length, axis=0)})
+
+
+def cell(*key: Any) -> Cell:
+    name = ", ".join(map(str, key))
+    return Cell(name, partial(calibrate, *key), REPLICATES, first=partial(errors, *key))
+
+
+CELLS = [
+    cell(name, family, n)
+    for name, (_, families, sizes) in SAMPLERS.items()
+    for family in families
+    for n in sizes
+]
+STUDY = Study("calibration", "calibration.py", CELLS)
+
+
 if __name__ == "__main__":
-    tables = {
-        (name, family, n): calibrate(sampler, family, n)
-        for name, (sampler, families, sizes) in SAMPLERS.items()
-        for family in families
-        for n in sizes
-    }
-    store("calibration", pd.concat(tables, names=["sampler", "family", "n"]))
+    main(STUDY)

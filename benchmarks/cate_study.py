@@ -7,7 +7,6 @@ model was tuned on replicate 1, and on other seeds of the simulated designs. Eac
 over data sets. Times are of the processor, on one thread, from the table to the intervals.
 """
 
-import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -17,11 +16,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from acic import FEW_SETTINGS, REPLICATE
-from awkward import simulated
+from acic import FEW_SETTINGS, data_sets
 from peers import bcf_cate, causal_forest_cate
-from store import front_door, store
-from threadpoolctl import threadpool_limits
+from store import Cell, Study, front_door, main, parser
 
 from bci_helpers import simulate
 from bci_helpers.simulate import Simulated
@@ -30,11 +27,15 @@ WITH_PEERS, ALONE = 15, 40  # data sets; BCF takes ten seconds for each
 PEERS = {"stochtree BCF": bcf_cate, "EconML CausalForestDML": causal_forest_cate}
 
 
+type Method = Callable[[Simulated, int], pd.DataFrame]
+type Sets = Callable[[int], Iterator[Simulated]]
+
+
 def ours(study: Simulated, seed: int, **options: Any) -> pd.DataFrame:
     return front_door(study, seed, **options).cate()
 
 
-def score(method: Callable[[Simulated, int], pd.DataFrame], study: Simulated) -> dict[str, float]:
+def score(method: Method, study: Simulated) -> dict[str, float]:
     start = time.process_time()
     table, truth = method(study, 1), study.mu1 - study.mu0
     return {
@@ -45,46 +46,49 @@ def score(method: Callable[[Simulated, int], pd.DataFrame], study: Simulated) ->
     }
 
 
-def acic_sets(folder: Path) -> Iterator[Simulated]:
-    covariates = pd.read_parquet(folder / "covariates.parquet")
-    sets = pd.read_parquet(folder / f"replicate{REPLICATE}.parquet")
-    for setting in FEW_SETTINGS:
-        rows = sets[sets["setting"] == setting]
-        y, mu0, mu1 = (rows[["y", "mu0", "mu1"]] / rows["y"].std()).to_numpy().T
-        study = simulated(covariates.assign(a=rows["z"].to_numpy(), y=y), np.nan, list(covariates))
-        yield replace(study, mu0=mu0, mu1=mu1)
+def acic_sets(folder: Path, count: int) -> Iterator[Simulated]:
+    for _, study in data_sets(folder, FEW_SETTINGS[:count]):
+        sd = study.data["y"].std()
+        data = study.data.assign(y=study.data["y"] / sd)
+        yield replace(study, data=data, mu0=study.mu0 / sd, mu1=study.mu1 / sd)
 
 
-def drawn(simulator: Callable[..., Simulated], count: int, **design: Any) -> Iterator[Simulated]:
-    return (simulator(2000, seed=seed, **design) for seed in range(200, 200 + count))
+def drawn(simulator: Callable[..., Simulated], **design: Any) -> Sets:
+    return lambda count: (simulator(2000, seed=seed, **design) for seed in range(200, 200 + count))
 
 
-def run(folder: Path) -> pd.DataFrame:
-    varying = partial(drawn, simulate.varying_effect, WITH_PEERS)
-    # A label: the data sets, the options of `estimate`, and the peers.
-    cells: dict[str, tuple[Iterator[Simulated], dict[str, Any], dict[str, Any]]] = {
-        "smooth": (varying(shape="smooth"), {}, PEERS),
-        "steps": (varying(shape="steps"), {}, PEERS),
-        "ACIC 2016": (acic_sets(folder), {"estimand": "att"}, PEERS),
-        "constant": (drawn(simulate.varying_effect, ALONE, shape="constant"), {}, {}),
-        "binary outcome": (drawn(simulate.binary_outcome, ALONE), {}, {}),
-        "count outcome": (drawn(simulate.count_outcome, ALONE), {}, {}),
-        "survival": (drawn(simulate.survival, ALONE), {"time": "months", "horizon": 24}, {}),
-        "slope": (drawn(simulate.doses, ALONE), {"estimand": "slope"}, {}),
-    }
-    for method in ours, causal_forest_cate:  # imports are no part of the time
-        method(simulate.varying_effect(300, seed=0), 1)
-    scores = pd.DataFrame(
-        {"design": design, "estimator": name} | score(method, study)
-        for design, (studies, options, peers) in cells.items()
-        for study in studies
-        for name, method in ({"bci_helpers": partial(ours, **options)} | peers).items()
-    ).groupby(["design", "estimator"], sort=False)
+def run(labels: dict[str, str], sets: Sets, method: Method, replicates: int) -> pd.DataFrame:
+    warm_up = PEERS.get(labels["estimator"], ours)
+    warm_up(simulate.varying_effect(300, seed=0), 1)  # imports are no part of the time
+    scores = pd.DataFrame(score(method, each) for each in sets(replicates))
     errors = scores[["rmse", "coverage"]].sem().add_suffix("_mcse")
-    return scores.mean().join(errors).assign(replicates=scores.size())
+    return pd.DataFrame([{**labels, **scores.mean(), **errors, "replicates": len(scores)}])
+
+
+def study(folder: Path) -> Study:
+    varying = partial(drawn, simulate.varying_effect)
+    # A label: the data sets, their number, the options of `estimate`, and the peers.
+    designs: dict[str, tuple[Sets, int, dict[str, Any], dict[str, Method]]] = {
+        "smooth": (varying(shape="smooth"), WITH_PEERS, {}, PEERS),
+        "steps": (varying(shape="steps"), WITH_PEERS, {}, PEERS),
+        "ACIC 2016": (partial(acic_sets, folder), len(FEW_SETTINGS), {"estimand": "att"}, PEERS),
+        "constant": (varying(shape="constant"), ALONE, {}, {}),
+        "binary outcome": (drawn(simulate.binary_outcome), ALONE, {}, {}),
+        "count outcome": (drawn(simulate.count_outcome), ALONE, {}, {}),
+        "survival": (drawn(simulate.survival), ALONE, {"time": "months", "horizon": 24}, {}),
+        "slope": (drawn(simulate.doses), ALONE, {"estimand": "slope"}, {}),
+    }
+    cells = []
+    for design, (sets, count, options, peers) in designs.items():
+        for name, method in ({"bci_helpers": partial(ours, **options)} | peers).items():
+            labels = {"design": design, "estimator": name}
+            peer = labels if name in peers else None
+            cells.append(Cell(f"{design}, {name}", partial(run, labels, sets, method), count, peer))
+    return Study("cate", "cate_study.py FOLDER", cells)
 
 
 if __name__ == "__main__":
-    folder, sys.orig_argv[-1] = Path(sys.argv[1]), "FOLDER"  # the stored command names no machine
-    with threadpool_limits(1):
-        store("cate", run(folder))
+    arguments = parser()
+    arguments.add_argument("folder", type=Path)
+    options = arguments.parse_args()
+    main(study(options.folder), options)

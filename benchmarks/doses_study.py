@@ -2,47 +2,54 @@
 
 from functools import partial
 
-import pandas as pd
 from peers import double_ml_slope
-from store import Shifted, front_door, score_together, store
+from store import Cell, Shifted, Study, front_door, main, score_together
 
 from bci_helpers import dose_response
 from bci_helpers.simulate import SimulatedDoses, doses
 
 REPLICATES = 400
 SIZES = (500, 2000)
-SLOPES = ["slope", "slope, DoubleML", "slope in segment b"]
-DOSES = {f"dose {dose} against 5": dose for dose in (4, 6, 6.5)}
+DOSES = [4, 6, 6.5]
+PEER = "slope, DoubleML"
 
 
-def slopes(study: SimulatedDoses, seed: int) -> dict[str, Shifted]:
-    found = (
-        Shifted.of(front_door(study, seed, estimand="slope"), study.slope),
-        Shifted.of(double_ml_slope(study, seed), study.slope),
-        Shifted.of(front_door(study, seed, estimand="slope", by="segment")["b"], 1.5),
-    )
-    return dict(zip(SLOPES, found, strict=True))
+def slope(study: SimulatedDoses, seed: int) -> list[Shifted]:
+    return [Shifted.of(front_door(study, seed, estimand="slope"), study.slope)]
 
 
-def curve(study: SimulatedDoses, seed: int) -> dict[str, Shifted]:
+def peer_slope(study: SimulatedDoses, seed: int) -> list[Shifted]:
+    return [Shifted.of(double_ml_slope(study, seed), study.slope)]
+
+
+def slope_in_segment(study: SimulatedDoses, seed: int) -> list[Shifted]:
+    return [Shifted.of(front_door(study, seed, estimand="slope", by="segment")["b"], 1.5)]
+
+
+def curve(study: SimulatedDoses, seed: int) -> list[Shifted]:
     names = {"treatment": "dose", "outcome": "y", "covariates": study.covariates}
-    effects = dose_response(study.data, **names, at=list(DOSES.values()), reference=5, seed=seed)
-    return {
-        label: Shifted.of(effects[dose], study.response(dose) - study.response(5))
-        for label, dose in DOSES.items()
-    }
+    effects = dose_response(study.data, **names, at=DOSES, reference=5, seed=seed)
+    return [Shifted.of(effects[dose], study.response(dose) - study.response(5)) for dose in DOSES]
 
 
-def run(seed: int = 1, replicates: int = REPLICATES) -> pd.DataFrame:
-    tables = {
-        n: pd.concat(
-            score_together(partial(doses, n), analyse, list(labels), replicates, seed)
-            for analyse, labels in ((slopes, SLOPES), (curve, DOSES))
-        )
-        for n in SIZES
-    }
-    return pd.concat(tables).rename_axis(["n", "result"])
+# A name: the analysis, and the labels of its results.
+ANALYSES = {
+    "slope": (slope, ["slope"]),
+    PEER: (peer_slope, [PEER]),
+    "slope in a segment": (slope_in_segment, ["slope in segment b"]),
+    "curve": (curve, [f"dose {dose} against 5" for dose in DOSES]),
+}
+
+
+def cell(n: int, name: str) -> Cell:
+    analyse, results = ANALYSES[name]
+    labels = [(n, result) for result in results]
+    run = partial(score_together, partial(doses, n), analyse, labels, ["n", "result"])
+    return Cell(f"{name}, {n}", run, REPLICATES, {"n": n, "result": PEER} if name == PEER else None)
+
+
+STUDY = Study("doses", "doses_study.py", [cell(n, name) for n in SIZES for name in ANALYSES])
 
 
 if __name__ == "__main__":
-    store("doses", run())
+    main(STUDY)

@@ -6,10 +6,10 @@ from functools import partial
 import bambi as bmb
 import matplotlib.pyplot as plt
 import numpy as np
+from store import METHODS
 from timing import duration, study, timed, write
 
 import bci_helpers as bci
-from bci_helpers.estimators.methods import METHODS
 
 SIZES = (1100, 5), (45_000, 9)
 
@@ -95,7 +95,10 @@ def jobs(rows: int, covariates: int) -> dict[str, Callable[[], object]]:
         "`entropic_tilting`": lambda: bci.entropic_tilting(outcome, propensity),
         "`one_step`": lambda: bci.one_step(outcome, propensity),
         "`balanced_bootstrap`": lambda: bci.balanced_bootstrap(outcome, propensity),
-        **{f"`estimate`, {method}": partial(estimate, method=method) for method in METHODS},
+        **{
+            f"`estimate`, {method}": partial(estimate, method=method)
+            for method in [*METHODS, "liao_zigler"]
+        },
         "`estimate`, by and cluster": partial(estimate, by="group", cluster="site"),
         "`estimate`, missing outcomes": partial(estimate, outcome="gaps", missing="at_random"),
         "`estimate`, a missing covariate": partial(

@@ -1,25 +1,20 @@
 """Bias, RMSE and coverage of every method, beside AIPW, TMLE and DoubleML, on six designs.
 
-    python benchmarks/intervals_study.py           # about 90 minutes of processor time
-    python benchmarks/intervals_study.py balanced  # the balanced bootstrap alone, more precisely
-
-Finished cells wait in the temporary folder until the table is stored, so an interrupted run
-resumes.
+python benchmarks/intervals_study.py
+python benchmarks/intervals_study.py balanced  # the balanced bootstrap alone, more precisely
 """
 
-import sys
-import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
+from typing import Any
 
-import joblib
+import numpy as np
 import pandas as pd
 from peers import double_ml, zepid_estimate
-from store import front_door, store
+from store import Cell, Estimator, Shared, Study, front_door, main, parser, score
 
 import bci_helpers as bci
-from bci_helpers.book.studies import Estimator
 from bci_helpers.simulate import Simulated
 
 DESIGNS = [
@@ -32,6 +27,7 @@ DESIGNS = [
 ]
 REPLICATES = {500: 300, 2000: 150, 200: 300}
 DRAWS = 400
+COLUMNS = ["design", "n", "models", "estimator"]
 DEFAULT = "stack + one-step"
 ALL, FIRST = ["x1", "x2", "x3", "x4"], ["x1"]
 PAPER_MODELS = {  # the covariates of the propensity, and of the outcome model
@@ -58,65 +54,116 @@ ON_TWO_FITS = {
     ),
     "balanced bootstrap": lambda _, *fits: bci.balanced_bootstrap(*fits, draws=DRAWS),
 }
-latest_fits: dict[tuple, tuple[bci.Fit, bci.Fit]] = {}
+FLEXIBLE: dict[str, Estimator] = {
+    "balanced splines": partial(front_door, method="balanced_bootstrap", draws=DRAWS),
+    "DoubleML": double_ml,
+    DEFAULT: front_door,
+}
+ZEPID = {"AIPW": "AIPTW", "TMLE": "TMLE"}
+ONE_FIT = {"g-computation": 0, "IPTW": 1, "Liao-Zigler": 1}  # which of the two each uses
+
+type Columns = Sequence[list[str]] | None
 
 
-def parametric(
-    name: str, columns: Sequence[list[str]] | None, study: Simulated, seed: int
-) -> object:
+def parametric(shared: Shared, name: str, columns: Columns, study: Simulated, seed: int) -> Any:
     """Apply a method to main-effects regressions, which one replicate's methods share."""
     for_propensity, for_outcome = columns or (study.covariates, study.covariates)
-    if name in ("AIPW", "TMLE"):
-        return zepid_estimate(name.replace("AIPW", "AIPTW"), study, for_propensity, for_outcome)
-    formulas = (
-        f"{study.outcome} ~ {' + '.join([study.treatment, *for_outcome])}",
-        f"{study.treatment} ~ {' + '.join(for_propensity)}",
+    outcome = f"{study.outcome} ~ {' + '.join([study.treatment, *for_outcome])}"
+    propensity = f"{study.treatment} ~ {' + '.join(for_propensity)}"
+    fit = partial(bci.fit, data=study.data, draws=DRAWS, seed=seed)
+    fits = (
+        shared.get(seed, outcome, partial(fit, outcome, exposure=study.exposure)),
+        shared.get(seed, propensity, partial(fit, propensity)),
     )
-    if (key := (formulas, seed, joblib.hash(study.data))) not in latest_fits:
-        latest_fits.clear()
-        fit = partial(bci.fit, data=study.data, draws=DRAWS, seed=seed)
-        latest_fits[key] = fit(formulas[0], exposure=study.exposure), fit(formulas[1])
-    return ON_TWO_FITS[name](study, *latest_fits[key])
+    used = (outcome, propensity)[ONE_FIT[name]] if name in ONE_FIT else (outcome, propensity)
+    return shared.get(seed, (name, used), partial(ON_TWO_FITS[name], study, *fits))
 
 
-def estimators(design: str, only: str | None) -> dict[str, Estimator]:
-    """Label each estimator "models/method". All but the default are run together."""
-    if only == DEFAULT:
-        return {f"flexible/{DEFAULT}": front_door}
-    specifications = PAPER_MODELS if design == "orihara" else {"linear": None}
-    chosen = {
-        f"{models}/{name}": partial(parametric, name, columns)
-        for models, columns in specifications.items()
-        for name in ([only] if only else [*ON_TWO_FITS, "AIPW", "TMLE"])
+def zepid(name: str, columns: Columns, study: Simulated, seed: int) -> Any:
+    return zepid_estimate(ZEPID[name], study, *(columns or (study.covariates, study.covariates)))
+
+
+def specifications(design: str) -> dict[str, Columns]:
+    return dict(PAPER_MODELS) if design == "orihara" else {"linear": None}
+
+
+def run_parametric(design: str, n: int, methods: list[str], replicates: int) -> pd.DataFrame:
+    shared = Shared()
+    estimators = {
+        (design, n, models, name): partial(parametric, shared, name, columns)
+        for models, columns in specifications(design).items()
+        for name in methods
     }
-    flexible = {
-        "flexible/balanced splines": partial(front_door, method="balanced_bootstrap", draws=DRAWS),
-        "flexible/DoubleML": double_ml,
+    return score(partial(getattr(bci.simulate, design), n), estimators, COLUMNS, replicates)
+
+
+def run_peer(labels: tuple, estimator: Estimator, replicates: int) -> pd.DataFrame:
+    """Score a peer against its own estimand.
+
+    A peer is given each row's outcome per unit of exposure. So it estimates the mean of the rows'
+    rates, where the package estimates all events over all time.
+    """
+    design, n, *_ = labels
+    simulator = getattr(bci.simulate, design)
+    population = simulator(400_000, seed=0)
+    truth = np.mean(population.mu1 - population.mu0)
+    return score(
+        lambda seed: replace(simulator(n, seed=seed), ate=truth),
+        {labels: estimator},
+        COLUMNS,
+        replicates,
+    )
+
+
+def cells(design: str, n: int) -> list[Cell]:
+    """Return the cells of one design at one size."""
+    replicates, simulator = REPLICATES[n], partial(getattr(bci.simulate, design), n)
+    regressions = partial(run_parametric, design, n, list(ON_TWO_FITS))
+    found = [Cell(f"{design}, {n}, regressions", regressions, replicates)]
+    others = {("flexible", name): estimator for name, estimator in FLEXIBLE.items()} | {
+        (models, name): partial(zepid, name, columns)
+        for models, columns in specifications(design).items()
+        for name in ZEPID
     }
-    return chosen if only else chosen | flexible
+    for (models, name), estimator in others.items():
+        labels = design, n, models, name
+        if name in [*ZEPID, "DoubleML"]:
+            run, peer = (
+                partial(run_peer, labels, estimator),
+                dict(zip(COLUMNS, labels, strict=True)),
+            )
+        else:
+            run, peer = partial(score, simulator, {labels: estimator}, COLUMNS), None
+        found.append(Cell(", ".join(map(str, labels)), run, replicates, peer))
+    return found
 
 
-def cell(design: str, n: int, replicates: int, only: str | None = None) -> pd.DataFrame:
-    """Run one design at one size."""
-    simulator = partial(getattr(bci.simulate, design), n)
-    table = bci.simulation_study(
-        simulator, estimators(design, only), replicates=replicates, seed=1, n_jobs=-1
-    )
-    labels = [(design, n, *label.split("/")) for label in table.index]
-    return table.set_axis(
-        pd.MultiIndex.from_tuples(labels, names=["design", "n", "models", "estimator"])
-    )
+def arrange(table: pd.DataFrame) -> pd.DataFrame:
+    """Put each peer beside the methods that have the same models."""
+    orders = {
+        "n": list(REPLICATES),
+        "design": DESIGNS,
+        "models": [*PAPER_MODELS, "linear", "flexible"],
+        "estimator": [*ON_TWO_FITS, *ZEPID, *FLEXIBLE],
+    }
+    return table.sort_values(list(orders), key=lambda labels: labels.map(orders[labels.name].index))
+
+
+STUDY = Study(
+    "intervals",
+    "intervals_study.py",
+    [cell for n in REPLICATES for design in DESIGNS for cell in cells(design, n)],
+    arrange,
+)
+BALANCED = Study(
+    "balanced",
+    "intervals_study.py balanced",
+    [Cell("orihara, 500", partial(run_parametric, "orihara", 500, ["balanced bootstrap"]), 1000)],
+)
 
 
 if __name__ == "__main__":
-    import intervals_study  # so that the workers import these functions, and share their cache
-
-    memory = joblib.Memory(Path(tempfile.gettempdir()) / "bci-intervals")
-    cached = memory.cache(intervals_study.cell)
-    if sys.argv[1:] == ["balanced"]:
-        store("balanced", cached("orihara", 500, 1000, "balanced bootstrap"))
-    else:
-        grid = [(design, *size) for size in REPLICATES.items() for design in DESIGNS]
-        cells = [cached(*each, only) for each in grid for only in (None, DEFAULT)]
-        store("intervals", pd.concat(cells))
-    memory.clear(warn=False)  # or the next run would not see changes to the package
+    arguments = parser()
+    arguments.add_argument("study", nargs="?", choices=["balanced"])
+    options = arguments.parse_args()
+    main(BALANCED if options.study else STUDY, options)

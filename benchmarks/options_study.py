@@ -1,6 +1,7 @@
 """Coverage of the default of `estimate` with each of its options, and with several at once."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,15 +9,15 @@ import numpy as np
 import pandas as pd
 from awkward import simulated
 from scipy.special import expit, softmax
-from store import front_door, store
+from store import Cell, Shifted, Study, front_door, main, score_together
 
-import bci_helpers as bci
 from bci_helpers.simulate import Simulated
 
 REPLICATES = 1000
 SLOW_REPLICATES = {"missing covariates": 400, "1,000 postcodes": 300}
 ARMS = np.array(["placebo", "low", "middle", "high"])
 GAIN_IN_GROUP = 0.6  # how much more the rows with g = 1 gain; half of all rows have it
+ATE = 1 + GAIN_IN_GROUP / 2
 
 
 def study(
@@ -31,7 +32,6 @@ def study(
     gaps: bool = False,
     postcodes: int = 0,
     binary: bool = False,
-    truth: str = "ate",
 ) -> Simulated:
     """Simulate one study. The last arm's effect is 1 + x/2 + 0.6 g, and the others' are less."""
     rng = np.random.default_rng(seed)
@@ -55,8 +55,6 @@ def study(
     effect = 1 + x / 2 + GAIN_IN_GROUP * g
     data["a"] = arm if arms == 2 else ARMS[arm]
     data["y"] = rng.normal(level + effect * arm / (arms - 1))
-    truths = {"ate": 1 + GAIN_IN_GROUP / 2, "sample": effect.mean(), "gap": GAIN_IN_GROUP}
-    truths |= {"group": 1 + GAIN_IN_GROUP, "high minus middle": truths["ate"] / 3, "null": 0}
     if binary:
         data["y"] = rng.binomial(1, expit(level - 1.5))
 
@@ -68,70 +66,85 @@ def study(
     if survey:  # rows that gain more are sampled more often
         chance = 0.5 * expit(0.8 * x + 0.5 * g - 0.25)
         data = data.assign(weight=1 / chance)[rng.random(drawn) < chance]
-    return simulated(data, truths[truth], ["x", "z", "g", *["postcode"] * bool(postcodes)])
+    covariates = ["x", "z", "g", *["postcode"] * bool(postcodes)]
+    return replace(simulated(data, ATE, covariates), mu0=level, mu1=level + effect)
 
 
-def analyse(options: dict[str, Any], pick: Callable[[Any], Any], data: Simulated, seed: int) -> Any:
-    return pick(front_door(data, seed, **options))
+def whole(effect: Any, data: Simulated) -> Shifted:
+    return Shifted.of(effect, ATE)
 
 
-def whole(effect: Any) -> Any:
-    return effect
+def null(effect: Any, data: Simulated) -> Shifted:
+    return Shifted.of(effect, 0)
 
 
+def in_sample(effect: Any, data: Simulated) -> Shifted:
+    return Shifted.of(effect, np.mean(data.mu1 - data.mu0))
+
+
+def highest_arm(effects: Any, data: Simulated) -> Shifted:
+    return Shifted.of(effects["high"], ATE)
+
+
+def between_arms(effects: Any, data: Simulated) -> Shifted:
+    return Shifted.of(effects["high"] - effects["middle"], ATE / 3)
+
+
+def in_group(effects: Any, data: Simulated) -> Shifted:
+    return Shifted.of(effects[1], 1 + GAIN_IN_GROUP)
+
+
+def between_groups(effects: Any, data: Simulated) -> Shifted:
+    return Shifted.of(effects[1] - effects[0], GAIN_IN_GROUP)
+
+
+type Results = dict[str, Callable[[Any, Simulated], Shifted]]
 TRIAL, MISSING = {"randomised": True}, {"missing": "at_random"}
 SCHOOLS, SEVERAL = {"cluster": "school"}, {"control": "placebo"}
-# A label: how the study is simulated, the options of `estimate`, and the result that is scored.
-CELLS: dict[str, tuple[dict[str, Any], dict[str, Any], Callable[[Any], Any]]] = {
-    "four arms": ({"arms": 4}, SEVERAL, lambda e: e["high"]),
-    "four arms, one minus another": (
-        {"arms": 4, "truth": "high minus middle"},
+# The results that are scored, how the study is simulated, and the options of `estimate`.
+CELLS: list[tuple[Results, dict[str, Any], dict[str, Any]]] = [
+    (
+        {"four arms": highest_arm, "four arms, one minus another": between_arms},
+        {"arms": 4},
         SEVERAL,
-        lambda e: e["high"] - e["middle"],
     ),
-    "subgroups": ({"truth": "group"}, {"by": "g"}, lambda e: e[1]),
-    "subgroups, one minus another": ({"truth": "gap"}, {"by": "g"}, lambda e: e[1] - e[0]),
-    "12 clusters": ({"clusters": 12}, SCHOOLS | TRIAL, whole),
-    "12 clusters, binary": (
-        {"clusters": 12, "binary": True, "truth": "null"},
-        SCHOOLS | TRIAL,
-        whole,
-    ),
-    "12 clusters, treated within": ({"clusters": 12, "within_clusters": True}, SCHOOLS, whole),
-    "40 clusters": ({"clusters": 40}, SCHOOLS, whole),
-    "sampling weights": ({"survey": True}, {"weights": "weight"}, whole),
-    "missing outcomes": ({"dropout": True}, MISSING, whole),
-    "missing covariates": ({"gaps": True}, MISSING, whole),
-    "missing covariates, trial": ({"gaps": True} | TRIAL, MISSING | TRIAL, whole),
-    "randomised": ({"rows": 100} | TRIAL, TRIAL, whole),
-    "sample effect": ({"truth": "sample"}, {"population": False}, whole),
-    "1,000 postcodes": ({"rows": 20_000, "postcodes": 1000}, {}, whole),
-    "four arms, 40 clusters, missing outcomes": (
+    ({"subgroups": in_group, "subgroups, one minus another": between_groups}, {}, {"by": "g"}),
+    ({"12 clusters": whole}, {"clusters": 12}, SCHOOLS | TRIAL),
+    ({"12 clusters, binary": null}, {"clusters": 12, "binary": True}, SCHOOLS | TRIAL),
+    ({"12 clusters, treated within": whole}, {"clusters": 12, "within_clusters": True}, SCHOOLS),
+    ({"40 clusters": whole}, {"clusters": 40}, SCHOOLS),
+    ({"sampling weights": whole}, {"survey": True}, {"weights": "weight"}),
+    ({"missing outcomes": whole}, {"dropout": True}, MISSING),
+    ({"missing covariates": whole}, {"gaps": True}, MISSING),
+    ({"missing covariates, trial": whole}, {"gaps": True} | TRIAL, MISSING | TRIAL),
+    ({"randomised": whole}, {"rows": 100} | TRIAL, TRIAL),
+    ({"sample effect": in_sample}, {}, {"population": False}),
+    ({"1,000 postcodes": whole}, {"rows": 20_000, "postcodes": 1000}, {}),
+    (
+        {"four arms, 40 clusters, missing outcomes": highest_arm},
         {"arms": 4, "clusters": 40, "dropout": True, "rows": 1000},
         SEVERAL | SCHOOLS | MISSING | TRIAL,
-        lambda e: e["high"],
     ),
-    "subgroups, weights, missing outcomes": (
-        {"survey": True, "dropout": True, "truth": "group", "rows": 1000},
+    (
+        {"subgroups, weights, missing outcomes": in_group},
+        {"survey": True, "dropout": True, "rows": 1000},
         {"by": "g", "weights": "weight"} | MISSING,
-        lambda e: e[1],
     ),
-}
+]
 
 
-def run(seed: int = 1) -> pd.DataFrame:
-    tables = [
-        bci.simulation_study(
-            partial(study, **design),
-            {label: partial(analyse, options, pick)},
-            replicates=SLOW_REPLICATES.get(label, REPLICATES),
-            seed=seed,
-            n_jobs=-1,
-        )
-        for label, (design, options, pick) in CELLS.items()
-    ]
-    return pd.concat(tables).rename_axis("option")
+def cell(results: Results, design: dict[str, Any], options: dict[str, Any]) -> Cell:
+    def analyse(data: Simulated, seed: int) -> list[Shifted]:
+        found = front_door(data, seed, **options)
+        return [pick(found, data) for pick in results.values()]
+
+    name, labels = next(iter(results)), [(label,) for label in results]
+    run = partial(score_together, partial(study, **design), analyse, labels, ["option"])
+    return Cell(name, run, SLOW_REPLICATES.get(name, REPLICATES))
+
+
+STUDY = Study("options", "options_study.py", [cell(*each) for each in CELLS])
 
 
 if __name__ == "__main__":
-    store("options", run())
+    main(STUDY)

@@ -13,7 +13,7 @@ from zlib import crc32
 
 import numpy as np
 import pandas as pd
-from store import store
+from store import Cell, Study, main
 
 import bci_helpers as bci
 from bci_helpers.simulate import SimulatedPanel, staggered_adoption
@@ -162,5 +162,13 @@ def run(design: Design, replicates: int = REPLICATES, seed: int = SEED) -> pd.Da
     return table.assign(**labels, valid=design.valid)[[*labels, "valid", *table]]
 
 
+def cell(design: Design) -> Cell:
+    name = ", ".join([design.name, design.models, design.method, *filter(None, design.by)])
+    return Cell(name, partial(run, design), REPLICATES)
+
+
+STUDY = Study("panels", "panels_study.py", [cell(design) for design in designs()])
+
+
 if __name__ == "__main__":
-    store("panels", pd.concat(map(run, designs())))
+    main(STUDY)

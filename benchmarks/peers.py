@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bci_helpers.core.tables import is_binary
 from bci_helpers.simulate import Simulated
 
 
@@ -23,6 +22,10 @@ class Wald:
     def interval(self, level: float = 0.95) -> tuple[float, float]:
         half = NormalDist().inv_cdf(0.5 + level / 2) * self.sd
         return self.mean - half, self.mean + half
+
+
+def is_binary(values: pd.Series) -> bool:
+    return bool(values.isin([0, 1]).all())
 
 
 def coded(study: Simulated, *lists: Sequence[str]) -> tuple[pd.DataFrame, list[list[str]]]:

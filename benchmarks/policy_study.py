@@ -5,8 +5,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import pandas as pd
-from store import Shifted, front_door, score_together, store
+from store import Cell, Shifted, Study, front_door, main, score_together
 
 from bci_helpers.simulate import Simulated, varying_effect
 
@@ -27,29 +26,25 @@ def simulate(rows: int, shape: str, seed: Any) -> Simulated:
     return replace(study, data=study.data.assign(y=y), mu0=risk, mu1=risk + 0.3)
 
 
-def analyse(shape: str, options: dict[str, Any], study: Simulated, seed: int) -> dict[str, Shifted]:
+def analyse(shape: str, options: dict[str, Any], study: Simulated, seed: int) -> list[Shifted]:
     rule = front_door(study, seed).policy(better="higher", **options)
     fresh = simulate(FRESH_ROWS, shape, seed=[seed, 1])
     treat, net = rule.decide(fresh.data).to_numpy(), fresh.mu1 - fresh.mu0 - options.get("cost", 0)
-    return {
-        "value": Shifted.of(rule.value, np.mean(treat * net)),
-        "gain": Shifted.of(rule.gain, np.mean((treat - treat.mean()) * net)),
-    }
+    return [
+        Shifted.of(rule.value, np.mean(treat * net)),
+        Shifted.of(rule.gain, np.mean((treat - treat.mean()) * net)),
+    ]
 
 
-def run(seed: int = 1, replicates: int = REPLICATES) -> pd.DataFrame:
-    tables = {
-        shape: score_together(
-            partial(simulate, ROWS, shape),
-            partial(analyse, shape, options),
-            RESULTS,
-            replicates,
-            seed,
-        )
-        for shape, options in CELLS.items()
-    }
-    return pd.concat(tables).rename_axis(["design", "result"])
+def cell(shape: str) -> Cell:
+    simulator, analysis = partial(simulate, ROWS, shape), partial(analyse, shape, CELLS[shape])
+    labels = [(shape, result) for result in RESULTS]
+    run = partial(score_together, simulator, analysis, labels, ["design", "result"])
+    return Cell(shape, run, REPLICATES)
+
+
+STUDY = Study("policy", "policy_study.py", [cell(shape) for shape in CELLS])
 
 
 if __name__ == "__main__":
-    store("policy", run())
+    main(STUDY)

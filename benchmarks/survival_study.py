@@ -5,8 +5,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import pandas as pd
-from store import Shifted, front_door, score_together, store
+from store import Cell, Shifted, Study, front_door, main, score_together
 
 from bci_helpers.simulate import SimulatedSurvival, survival
 
@@ -21,7 +20,7 @@ CELLS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
 }
 
 
-def analyse(options: dict[str, Any], study: SimulatedSurvival, seed: int) -> dict[str, Shifted]:
+def analyse(options: dict[str, Any], study: SimulatedSurvival, seed: int) -> list[Shifted]:
     study = replace(study, **options)
     effect = front_door(study, seed, time=study.time, horizon=study.horizon)
     risk = study.survival(study.horizon, 0) - study.survival(study.horizon, 1)
@@ -29,19 +28,22 @@ def analyse(options: dict[str, Any], study: SimulatedSurvival, seed: int) -> dic
     _, time, *band = curve.iloc[np.abs(curve["time"] - study.horizon / 2).argmin()]
     mean, lower, upper = np.array(band) - study.survival(time, 1)
     lived = study.restricted_mean(1) - study.restricted_mean(0)
-    found = Shifted.of(effect, risk), Shifted.of(effect.restricted_mean(), lived)
-    return dict(zip(RESULTS, (*found, Shifted(mean, (lower, upper))), strict=True))
+    return [
+        Shifted.of(effect, risk),
+        Shifted.of(effect.restricted_mean(), lived),
+        Shifted(mean, (lower, upper)),
+    ]
 
 
-def run(seed: int = 1, replicates: int = REPLICATES) -> pd.DataFrame:
-    tables = {
-        label: score_together(
-            partial(survival, **design), partial(analyse, options), RESULTS, replicates, seed
-        )
-        for label, (design, options) in CELLS.items()
-    }
-    return pd.concat(tables).rename_axis(["design", "result"])
+def cell(name: str) -> Cell:
+    (design, options), labels = CELLS[name], [(name, result) for result in RESULTS]
+    simulator, analysis = partial(survival, **design), partial(analyse, options)
+    run = partial(score_together, simulator, analysis, labels, ["design", "result"])
+    return Cell(name, run, REPLICATES)
+
+
+STUDY = Study("survival", "survival_study.py", [cell(name) for name in CELLS])
 
 
 if __name__ == "__main__":
-    store("survival", run())
+    main(STUDY)

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import pandas as pd
-from store import store
+from store import Cell, Study, main
 
 import bci_helpers as bci
 from bci_helpers.simulate import Simulated
@@ -81,5 +81,12 @@ def run(name: str, replicates: int = REPLICATES) -> pd.DataFrame:
     return table.set_axis(pd.MultiIndex.from_tuples(labels, names=names))
 
 
+STUDY = Study(
+    "tilting_bart",
+    "tilting_bart_study.py",
+    [Cell(name, partial(run, name), REPLICATES) for name in DESIGNS],
+)
+
+
 if __name__ == "__main__":
-    store("tilting_bart", pd.concat([run(name) for name in DESIGNS]))
+    main(STUDY)

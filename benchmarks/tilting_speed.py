@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
+from arviz_stats.base import array_stats
 from timing import Row, timed, versus
 
 import bci_helpers as bci
-from bci_helpers.models.sampling import diagnose_chains
 
 DRAWS, CHAINS = 800, 8
 NETS = ["income", "health", "temperature"]
@@ -42,7 +42,7 @@ def rows() -> Iterator[Row]:
         without, with_net = (
             model.predict(columns.assign(net=arm).to_numpy(float), terms="y_hat") for arm in (0, 1)
         )
-        return diagnose_chains(np.mean(with_net - without, axis=0), CHAINS)["ess"]
+        return float(array_stats.ess(np.mean(with_net - without, axis=0).reshape(CHAINS, -1)))
 
     seconds, ess = min(timed(partial(peer, threads), warm_up=False) for threads in (1, 2))
     yield versus(

@@ -13,7 +13,7 @@ from functools import partial
 
 import bambi as bmb
 import pandas as pd
-from store import store
+from store import Cell, Shared, Study, main, score
 
 import bci_helpers as bci
 from bci_helpers.simulate import Simulated
@@ -42,37 +42,28 @@ ROWS = [  # propensity, outcome, method
 ]
 
 
-class Fits:
-    """The current replicate's fits, shared by the rows that use them."""
-
-    def __init__(self) -> None:
-        self.seed: int | None = None
-        self.made: dict[str, bci.Fit] = {}
-
-    def estimate(self, row: tuple[str, str, str], study: Simulated, seed: int) -> bci.Effect:
-        if seed != self.seed:
-            self.seed, self.made = seed, {}
-        propensity, outcome, method = row
-        formulas = {f"y ~ a + {TERMS[outcome]}": PRIORS, f"a ~ {TERMS[propensity]}": None}
-        for formula, priors in formulas.items():
-            if formula not in self.made:
-                self.made[formula] = bci.fit(
-                    formula, study.data, priors=priors, engine="laplace", draws=1000, seed=seed
-                )
-        return METHODS[method](*(self.made[formula] for formula in formulas))
+def estimate(shared: Shared, row: tuple[str, str, str], study: Simulated, seed: int) -> bci.Effect:
+    propensity, outcome, method = row
+    fit = partial(bci.fit, data=study.data, engine="laplace", draws=1000, seed=seed)
+    formulas = {f"y ~ a + {TERMS[outcome]}": PRIORS, f"a ~ {TERMS[propensity]}": None}
+    fits = [
+        shared.get(seed, formula, partial(fit, formula, priors=priors))
+        for formula, priors in formulas.items()
+    ]
+    return METHODS[method](*fits)
 
 
-def run(n: int, replicates: int = REPLICATES) -> pd.DataFrame:
-    fits = Fits()
-    table = bci.simulation_study(
-        partial(bci.simulate.orihara, n),
-        {" / ".join(row): partial(fits.estimate, row) for row in ROWS},
-        replicates=replicates,
-        seed=n,
-    )
-    labels = ["propensity", "outcome", "method", "n"]
-    return table.set_axis(pd.MultiIndex.from_tuples([(*row, n) for row in ROWS], names=labels))
+def run(n: int, replicates: int) -> pd.DataFrame:
+    shared = Shared()
+    estimators = {(*row, n): partial(estimate, shared, row) for row in ROWS}
+    columns = ["propensity", "outcome", "method", "n"]
+    return score(partial(bci.simulate.orihara, n), estimators, columns, replicates, seed=n)
+
+
+STUDY = Study(
+    "tilting", "tilting_study.py", [Cell(f"{n} rows", partial(run, n), REPLICATES) for n in SIZES]
+)
 
 
 if __name__ == "__main__":
-    store("tilting", pd.concat([run(n) for n in SIZES]))
+    main(STUDY)

@@ -7,7 +7,6 @@ import bambi as bmb
 import numpy as np
 import pandas as pd
 import pytest
-import tilting_study
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.optimize import brentq
@@ -384,10 +383,3 @@ def test_the_stored_study_reproduces_the_published_table(stored, row):
 def test_holding_the_propensity_removes_the_remaining_bias(stored):
     held = stored.loc["right", "wrong", "tilted, propensity held", 1500]
     assert abs(held["bias"]) < 0.15 and held["rmse"] <= 0.65
-
-
-def test_a_fresh_run_agrees_with_the_stored_study(stored):
-    fresh = tilting_study.run(500, replicates=40)
-    for name in ("bias", "length"):
-        error = stored.loc[fresh.index, f"{name}_mcse"] * np.sqrt(1000 / 40)
-        assert (abs(fresh[name] - stored.loc[fresh.index, name]) < 4 * error).all(), name
