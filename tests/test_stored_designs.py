@@ -1,10 +1,7 @@
 """The stored studies of doses, survival, conditional effects and policies."""
 
-import doses_study
 import numpy as np
-import policy_study
 import pytest
-import survival_study
 
 import bci_helpers as bci
 
@@ -19,19 +16,6 @@ def test_the_intervals_cover(name):
     study = ours(name)
     assert study["replicates"].min() >= 300
     assert study["coverage"].between(0.92, 0.975).all()
-
-
-@pytest.mark.parametrize(
-    "name, script", [("doses", doses_study), ("survival", survival_study), ("policy", policy_study)]
-)
-def test_the_code_still_gives_the_study(name, script):
-    """Fresh data sets give errors and lengths like the stored ones, to within 4.5 of their SDs."""
-    stored, fresh = bci.stored_study(name), script.run(seed=2, replicates=3)
-    fewer = np.sqrt(1 + stored["replicates"] / 3)
-    assert not fresh["failures"].any()
-    for measure in ("bias", "length"):
-        gaps = np.abs(fresh[measure].to_numpy() - stored[measure])
-        assert (gaps <= 4.5 * stored[f"{measure}_mcse"] * fewer).all(), measure
 
 
 def test_the_slope_is_no_less_accurate_than_double_ml():

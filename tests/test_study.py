@@ -1,14 +1,14 @@
 import io
-import subprocess
+import shutil
 import sys
 from functools import partial
-from pathlib import Path
 from types import SimpleNamespace
 
 import joblib
 import numpy as np
 import pandas as pd
 import pytest
+import store
 from scipy import stats
 
 from bci_helpers import simulate
@@ -123,20 +123,78 @@ def test_the_bar_shows_only_where_wanted(terminal, progress, disable, shown, mon
     assert ("replicate" in stream.getvalue()) is shown
 
 
-def test_a_stored_table_comes_back_with_its_command(tmp_path, monkeypatch):
-    script = tmp_path / "make.py"
-    script.write_text(
-        "import pathlib, pandas as pd, bci_helpers.book.studies, store as module\n"
-        "bci_helpers.book.studies.RESULTS = module.ROOT = pathlib.Path(__file__).resolve().parent\n"
-        "table = pd.DataFrame({'estimator': ['None', '#2'], 'bias': [0.25, None], 'errors': ''})\n"
-        "module.store('trial', table.set_index('estimator'))\n"
-    )
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1] / "benchmarks"))
-    subprocess.run([sys.executable, script, "--label", "a b"], check=True)
-    monkeypatch.setattr(study, "RESULTS", tmp_path)
+class Counted:
+    """A study of one cell of ours and one of a peer's, which notes each run."""
+
+    def __init__(self):
+        self.runs, self.interrupt = [], False
+        cells = [
+            store.Cell("ours", partial(self.run, "None"), 5),
+            store.Cell("peer", partial(self.run, "#2"), 5, {"estimator": "#2"}),
+        ]
+        self.study = store.Study("trial", "trial.py FOLDER", cells)
+
+    def run(self, label, replicates):
+        if self.interrupt and label == "#2":
+            raise KeyboardInterrupt
+        self.runs.append((label, replicates))
+        return store.score(SMALL, {(label,): normal_guess()}, ["estimator"], replicates)
+
+    def main(self, *arguments):
+        self.runs.clear()
+        store.main(self.study, store.parser().parse_args(["--workers", "1", *arguments]))
+        return self.runs
+
+
+@pytest.fixture
+def counted(tmp_path, monkeypatch):
+    for name in ("RESULTS", "FIRST_RESULTS", "CACHE", "PACKAGE", "BENCHMARKS"):
+        monkeypatch.setattr(store, name, tmp_path / name)
+    monkeypatch.setattr(study, "RESULTS", store.RESULTS)
+    (store.PACKAGE / "book").mkdir(parents=True)
+    for path in (store.PACKAGE / "book/studies.py", tmp_path / "requirements.txt"):
+        path.touch()
+    (store.PACKAGE / "engine.py").write_text("cap = 1")
+    return Counted()
+
+
+def test_a_stored_table_comes_back_with_its_command_and_its_first_replicates(counted):
+    counted.main()
     table = stored_study("trial")
-    assert table.attrs["command"] == "python make.py --label 'a b'"
-    expected = pd.DataFrame({"estimator": ["None", "#2"], "bias": [0.25, np.nan], "errors": ""})
-    pd.testing.assert_frame_equal(table, expected)
+    assert table.attrs["command"] == "python benchmarks/trial.py FOLDER"
+    expected = run({"None": normal_guess(), "#2": normal_guess()}, replicates=5).reset_index()
+    pd.testing.assert_frame_equal(table, expected, check_dtype=False, atol=1e-8)
+    first = pd.read_csv(store.FIRST_RESULTS / "trial.csv", skiprows=1)
+    two = run({"ours": normal_guess()}, replicates=2)
+    np.testing.assert_allclose(first[store.MEASURES], two[store.MEASURES], rtol=1e-5)
     with pytest.raises(ValueError, match="Did you mean 'trial'"):
         stored_study("trail")
+
+
+def test_an_interrupted_study_resumes_and_only_changed_code_runs_again(counted):
+    counted.interrupt = True
+    with pytest.raises(KeyboardInterrupt):
+        counted.main()
+    counted.interrupt = False
+    assert counted.main() == [("#2", 5)]
+    (store.PACKAGE / "engine.py").write_text("cap = 1  # a heuristic")
+    assert counted.main() == []
+    (store.PACKAGE / "engine.py").write_text("cap = 2")
+    assert counted.main() == [("None", 5), ("None", 2)]
+
+
+def test_a_peers_rows_are_kept_only_from_a_run_of_the_same_length(counted):
+    counted.main()
+    before = (store.RESULTS / "trial.csv").read_text()
+    shutil.rmtree(store.CACHE)
+    assert counted.main("--keep-peers") == [("None", 5), ("None", 2)]
+    assert (store.RESULTS / "trial.csv").read_text() == before
+    counted.study.cells[1] = counted.study.cells[1]._replace(replicates=6)
+    with pytest.raises(SystemExit, match="no such run of 'peer'"):
+        counted.main("--keep-peers")
+
+
+@pytest.mark.parametrize("arguments", [("--only", "peer"), ("--replicates", "3")])
+def test_part_of_a_study_is_printed_and_not_stored(counted, arguments, capsys):
+    counted.main(*arguments)
+    assert "#2" in capsys.readouterr().out and not store.RESULTS.exists()

@@ -53,8 +53,9 @@ class DataUnavailableError(OSError):
         return [f"{type(self).__name__}: {self}"]
 
 
-def fetch(source: Source) -> Path:
-    """The path of a verified copy of the file."""
+def fetch(name: str) -> Path:
+    """The path of a verified copy of a data set's file."""
+    source = SOURCES[name]
     folder = os.environ.get("BCI_DATA_DIR")
     try:
         return _verify(_locate(folder), source) if folder else _download(source)

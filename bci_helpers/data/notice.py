@@ -1,17 +1,17 @@
 """Say so when a stand-in is loaded, and remember that one was."""
 
 import logging
+import os
 import sys
-from collections.abc import Callable
-from functools import wraps
 from typing import Any
-
-import pandas as pd
-
-from bci_helpers.data.readers import STAND_INS, using_stand_ins
 
 NOTICE = "is a simulated stand-in (BCI_SYNTHETIC=1), so results from it will not match the text."
 _announced: set[tuple[str, int]] = set()
+
+
+def using_stand_ins() -> bool:
+    """Whether ``BCI_SYNTHETIC=1`` has replaced the four downloaded data sets with simulations."""
+    return os.environ.get("BCI_SYNTHETIC", "").strip() == "1"
 
 
 def loaded_a_stand_in() -> bool:
@@ -19,20 +19,12 @@ def loaded_a_stand_in() -> bool:
     return using_stand_ins() and bool(_announced)
 
 
-def announcing(load: Callable[[str], pd.DataFrame]) -> Callable[..., pd.DataFrame]:
-    """Make ``load`` log each stand-in once in a script, and once a cell in a notebook."""
-
-    @wraps(load)
-    def load_and_announce(name: str) -> pd.DataFrame:
-        table = load(name)
-        occasion = (name, getattr(notebook_shell(), "execution_count", 0))
-        if name in STAND_INS and using_stand_ins() and occasion not in _announced:
-            _announced.add(occasion)
-            logging.getLogger("bci_helpers").warning("%r %s", name, NOTICE)
-        return table
-
-    load_and_announce.__module__ = __package__  # where pickle must look for it
-    return load_and_announce
+def announce(name: str) -> None:
+    """Log each stand-in once in a script, and once a cell in a notebook."""
+    occasion = (name, getattr(notebook_shell(), "execution_count", 0))
+    if occasion not in _announced:
+        _announced.add(occasion)
+        logging.getLogger("bci_helpers").warning("%r %s", name, NOTICE)
 
 
 def notebook_shell() -> Any:

@@ -1,6 +1,5 @@
 """Read each data set into a plain table."""
 
-import os
 import warnings
 from collections.abc import Callable, Iterable
 from importlib.metadata import distribution
@@ -8,7 +7,8 @@ from importlib.metadata import distribution
 import pandas as pd
 
 from bci_helpers import simulate
-from bci_helpers.data.files import SOURCES, fetch
+from bci_helpers.data.files import fetch
+from bci_helpers.data.notice import announce, using_stand_ins
 from bci_helpers.errors import choose
 from bci_helpers.simulate import trials
 
@@ -41,13 +41,9 @@ def load(name: str) -> pd.DataFrame:
     """
     choose(name, READERS, "data set")
     if name in STAND_INS and using_stand_ins():
+        announce(name)
         return STAND_INS[name](seed=STAND_IN_SEED).data
     return READERS[name]().reset_index(drop=True).apply(_plain)
-
-
-def using_stand_ins() -> bool:
-    """Whether ``BCI_SYNTHETIC=1`` has replaced the four downloaded data sets with simulations."""
-    return os.environ.get("BCI_SYNTHETIC", "").strip() == "1"
 
 
 def _plain(column: pd.Series) -> pd.Series:
@@ -66,14 +62,14 @@ def _ordered(column: pd.Series, levels: Iterable[str]) -> pd.Series:
 def _read_rda(name: str) -> pd.DataFrame:
     import rdata
 
-    path = fetch(SOURCES[name])
+    path = fetch(name)
     with warnings.catch_warnings():  # a tibble is read as the data frame that it is
         warnings.filterwarnings("ignore", 'Missing constructor for R class "tbl')
         return rdata.read_rda(path)[name].rename(columns=str)
 
 
 def _read_wilson_full() -> pd.DataFrame:
-    path = fetch(SOURCES["wilson2017_full"])
+    path = fetch("wilson2017_full")
     with warnings.catch_warnings():  # calamine's notice to pandas; the sheet has no merged cells
         warnings.filterwarnings("ignore", "The default load_merged_cells")
         table = pd.read_excel(path, sheet_name="data", engine="calamine")
@@ -119,7 +115,7 @@ READERS: dict[str, Callable[[], pd.DataFrame]] = {
     "horan1971": lambda: _read_rda("horan1971"),
     "wilson2017": lambda: _read_rda("wilson2017"),
     "wilson2017_full": _read_wilson_full,
-    "mosquito_nets": lambda: pd.read_csv(fetch(SOURCES["mosquito_nets"])),
+    "mosquito_nets": lambda: pd.read_csv(fetch("mosquito_nets")),
     "nhefs": lambda: _read_causaldata("nhefs_complete"),
     "lalonde": _read_lalonde,
     "castle": _read_castle,

@@ -11,7 +11,9 @@ from bci_helpers.simulate.population import (
     Units,
     assign,
     draw_levels,
+    numbered,
     package,
+    plain_study,
     population_effects,
 )
 
@@ -49,20 +51,18 @@ def binary_outcome(n: int = 1000, *, seed: Seed = None) -> Simulated:
 
     Both the risk and the propensity are mildly nonlinear on the logit scale.
     """
-    rng = np.random.default_rng(seed)
-    units, a, risk = assign(_binary_units, n, rng)
-    columns = units.columns | {"a": a, "y": rng.binomial(1, risk)}
-    return package(units, columns, population_effects(_binary_units))
+    return plain_study(_binary_units, n, seed)
 
 
 def count_outcome(n: int = 1000, *, seed: Seed = None) -> Simulated:
     """A Poisson outcome with six covariates; the effects are differences in rates.
 
-    ``exposure`` runs from 0.5 to 3 and is longer, on average, where ``x4`` is 1.
+    ``exposure`` runs from 0.5 to 3 and is longer, on average, where ``x4`` is 1. An arm's rate
+    is its expected events over its expected exposure, so those rows count for more.
     """
     rng = np.random.default_rng(seed)
     units, a, rate = assign(_count_units, n, rng)
-    exposure = rng.uniform(0.5, 2 + np.asarray(units.columns["x4"]))
+    exposure = rng.uniform(0.5, 2 + units.columns["x4"])
     columns = units.columns | {"a": a, "exposure": exposure, "y": rng.poisson(rate * exposure)}
     return package(units, columns, population_effects(_count_units), exposure="exposure")
 
@@ -74,20 +74,13 @@ def many_covariates(n: int = 2000, *, seed: Seed = None) -> Simulated:
     ``c1`` to ``c3`` categorical. Some confound, some move only the treatment or only the
     outcome, and about half do nothing. Every propensity lies between 0.05 and 0.95.
     """
-    rng = np.random.default_rng(seed)
-    units, a, mean = assign(_many_units, n, rng)
-    columns = units.columns | {"a": a, "y": rng.normal(mean, 1.5)}
-    return package(units, columns, population_effects(_many_units))
-
-
-def _numbered(prefix: str, rows: np.ndarray | list) -> dict:
-    return {f"{prefix}{number}": row for number, row in enumerate(rows, start=1)}
+    return plain_study(_many_units, n, seed, sd=1.5)
 
 
 def _orihara_units(rng: np.random.Generator, n: int) -> Units:
     x1, x2, x3, x4 = x = rng.standard_normal((4, n))
     mu0 = 100 + 13.7 * (2 * x1 + x2 + x3 + x4)
-    return Units(_numbered("x", x), expit(x1 - 0.5 * x2 + 0.25 * x3 + 0.1 * x4), mu0, mu0 + 110)
+    return Units(numbered("x", x), expit(x1 - 0.5 * x2 + 0.25 * x3 + 0.1 * x4), mu0, mu0 + 110)
 
 
 def _binary_units(rng: np.random.Generator, n: int) -> Units:
@@ -97,16 +90,17 @@ def _binary_units(rng: np.random.Generator, n: int) -> Units:
     x4, x5, x6 = rng.binomial(1, 0.4, n), rng.binomial(1, 0.25, n), rng.uniform(-1, 1, n)
     uptake = -0.5 + 0.6 * x1 - 0.4 * x2 + 0.3 * np.abs(x3) + 0.5 * x4 - 0.4 * x1 * x5
     risk = -1.2 + 0.7 * x1 - 0.4 * x2 + 0.2 * x3**2 + 0.5 * x4 + 0.3 * x2 * x5 + 0.5 * x6
-    columns = _numbered("x", [x1, x2, x3, x4, x5, x6])
+    columns = numbered("x", [x1, x2, x3, x4, x5, x6])
     return Units(columns, expit(uptake), expit(risk), expit(risk + 0.6 + 0.3 * x4 - 0.2 * x1))
 
 
 def _count_units(rng: np.random.Generator, n: int) -> Units:
     """The binary design's covariates and propensity, with rates in place of risks."""
     units = _binary_units(rng, n)
-    x1, x2, x3, x4, x5, x6 = map(np.asarray, units.columns.values())
+    x1, x2, x3, x4, x5, x6 = units.columns.values()
     rate = np.exp(0.6 * np.tanh(x1) - 0.25 * x2 + 0.2 * np.abs(x3) + 0.3 * x4 + 0.4 * x5 * x6)
-    return units._replace(mu0=rate, mu1=rate * np.exp(-0.3 - 0.15 * x4 + 0.1 * x2))
+    ratio, time = np.exp(-0.3 - 0.15 * x4 + 0.1 * x2), 1.25 + x4 / 2
+    return Units(units.columns, units.propensity, rate, rate * ratio, time, time)
 
 
 def _many_units(rng: np.random.Generator, n: int) -> Units:
@@ -118,31 +112,35 @@ def _many_units(rng: np.random.Generator, n: int) -> Units:
         draw_levels(rng, n, dict(zip("ABCDE", shares, strict=False)))
         for shares in ([0.5, 0.3, 0.2], [0.4, 0.3, 0.2, 0.1], [0.2] * 5)
     ]
-    v = _numbered("x", x) | _numbered("s", s) | _numbered("b", b) | _numbered("c", c)
+    columns = numbered("x", x) | numbered("s", s) | numbered("b", b) | numbered("c", c)
+    x1, x2, x3, x4, x5, x6, x7, x8, *_ = x
+    s1, s2, *_ = s
+    b1, b2, b3, b4, *_ = b
+    c1, c2, _ = c
     uptake = (
         -0.7
-        + 0.5 * v["x1"]
-        + 0.7 * (v["x2"] > 0.5)
-        + 0.3 * v["x3"] * v["x4"]
-        - 0.3 * v["x7"]
-        + 0.5 * np.log(v["s1"])
-        + 0.5 * v["b1"]
-        - 0.4 * v["b4"]
-        + np.array([0, 0.4, -0.4])[v["c1"].codes]
+        + 0.5 * x1
+        + 0.7 * (x2 > 0.5)
+        + 0.3 * x3 * x4
+        - 0.3 * x7
+        + 0.5 * np.log(s1)
+        + 0.5 * b1
+        - 0.4 * b4
+        + np.array([0, 0.4, -0.4])[c1.codes]
     )
     mu0 = (
         10
-        + v["x1"]
-        + 1.5 * (v["x2"] > 0.5)
-        + 0.7 * v["x3"] * v["x4"]
-        + np.sin(2 * v["x5"])
-        + 0.4 * v["x6"] ** 2
-        + 0.2 * v["x8"]
-        + 1.2 * np.log(v["s1"])
-        + 0.5 * np.minimum(v["s2"], 2) * v["b2"]
-        + 0.8 * v["b1"]
-        + np.array([0, 0.6, -0.6])[v["c1"].codes]
-        + np.array([0, 0.3, 0.6, -0.5])[v["c2"].codes]
+        + x1
+        + 1.5 * (x2 > 0.5)
+        + 0.7 * x3 * x4
+        + np.sin(2 * x5)
+        + 0.4 * x6**2
+        + 0.2 * x8
+        + 1.2 * np.log(s1)
+        + 0.5 * np.minimum(s2, 2) * b2
+        + 0.8 * b1
+        + np.array([0, 0.6, -0.6])[c1.codes]
+        + np.array([0, 0.3, 0.6, -0.5])[c2.codes]
     )
-    effect = 1.5 + 0.8 * np.tanh(v["x1"]) + v["b1"] - 0.8 * (v["s2"] > 1.5) + 0.5 * v["b3"]
-    return Units(v, 0.05 + 0.9 * expit(uptake), mu0, mu0 + effect)
+    effect = 1.5 + 0.8 * np.tanh(x1) + b1 - 0.8 * (s2 > 1.5) + 0.5 * b3
+    return Units(columns, 0.05 + 0.9 * expit(uptake), mu0, mu0 + effect)

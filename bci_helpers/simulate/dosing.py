@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from bci_helpers.simulate.population import Seed, Simulated
+from bci_helpers.simulate.population import Seed, Simulated, numbered
 
 TYPICAL_DOSE = 5.0
 
@@ -41,7 +41,7 @@ def doses(n: int = 2000, *, bend: float = 0.25, seed: Seed = None) -> SimulatedD
         The outcome loses ``bend * (dose - 5) ** 2``. With 0, the curve is a straight line.
     """
     rng = np.random.default_rng(seed)
-    x1, x2, x3, x4, x5 = rng.standard_normal((5, n))
+    x1, x2, x3, x4, x5 = x = rng.standard_normal((5, n))
     segment = rng.integers(2, size=n)
     # Symmetric about 5, so that the bend adds nothing to the slope.
     expected = TYPICAL_DOSE + 0.4 * x1 + 0.5 * np.tanh(x2) + 0.2 * x3
@@ -49,13 +49,12 @@ def doses(n: int = 2000, *, bend: float = 0.25, seed: Seed = None) -> SimulatedD
     at_five = 10 - x1 - np.sin(x2) - 0.5 * x3 + 0.5 * (x3**2 - 1) + 0.5 * x1 * x5
     slope, excess = 0.5 + segment, dose - TYPICAL_DOSE
     y = rng.normal(at_five + slope * excess - bend * excess**2)
-    columns = {"x1": x1, "x2": x2, "x3": x3, "x4": x4, "x5": x5}
-    data = pd.DataFrame(columns | {"segment": np.array(["a", "b"])[segment], "dose": dose, "y": y})
+    baseline = numbered("x", x) | {"segment": np.where(segment, "b", "a")}
     return SimulatedDoses(
-        data,
+        pd.DataFrame(baseline).assign(dose=dose, y=y),
         treatment="dose",
         outcome="y",
-        covariates=[*columns, "segment"],
+        covariates=list(baseline),
         exposure=None,
         ate=1.0,
         att=1.0,

@@ -1,22 +1,12 @@
 """A design whose effect differs from row to row, for judging conditional effects."""
 
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 from scipy.special import expit
 
 from bci_helpers.errors import choose
-from bci_helpers.simulate.population import (
-    Population,
-    Seed,
-    Simulated,
-    Units,
-    assign,
-    package,
-    population_effects,
-)
-
-SHAPES = ("smooth", "steps", "constant")
+from bci_helpers.simulate.population import Seed, Simulated, Units, numbered, plain_study
 
 
 def varying_effect(n: int = 2000, *, shape: str = "smooth", seed: Seed = None) -> Simulated:
@@ -31,15 +21,7 @@ def varying_effect(n: int = 2000, *, shape: str = "smooth", seed: Seed = None) -
         The effect is ``0.5 + sin(x1) + 0.5 x2 expit(2 x3)``; or ``-0.5``, plus 1.5 where
         ``x1 > 0.3``, plus 1 where both ``x2 > -0.5`` and ``x3 < 0.5``; or 0.5 for everyone.
     """
-    rng, population = np.random.default_rng(seed), _population(choose(shape, SHAPES, "shape"))
-    units, a, mean = assign(population, n, rng)
-    columns = units.columns | {"a": a, "y": rng.normal(mean)}
-    return package(units, columns, population_effects(population))
-
-
-@cache
-def _population(shape: str) -> Population:
-    return partial(_units, shape)
+    return plain_study(POPULATIONS[choose(shape, POPULATIONS, "shape")], n, seed, sd=1)
 
 
 def _units(shape: str, rng: np.random.Generator, n: int) -> Units:
@@ -52,5 +34,7 @@ def _units(shape: str, rng: np.random.Generator, n: int) -> Units:
         "steps": -0.5 + 1.5 * (x1 > 0.3) + 1.0 * ((x2 > -0.5) & (x3 < 0.5)),
         "constant": np.full(n, 0.5),
     }[shape]
-    columns = {f"x{number}": values for number, values in enumerate(x, start=1)}
-    return Units(columns, propensity, untreated, untreated + effect)
+    return Units(numbered("x", x), propensity, untreated, untreated + effect)
+
+
+POPULATIONS = {shape: partial(_units, shape) for shape in ("smooth", "steps", "constant")}

@@ -1,6 +1,6 @@
 """Censored times to an event, whose survival curves are known."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
@@ -13,6 +13,7 @@ from bci_helpers.simulate.population import (
     Simulated,
     Units,
     assign,
+    numbered,
     package,
     population_effects,
 )
@@ -56,7 +57,7 @@ def survival(n: int = 1000, *, censoring: float = 1.0, seed: Seed = None) -> Sim
     units, a, risk = assign(_units, n, rng)
     hazard = -np.log1p(-risk)
     event_time = HORIZON * (rng.exponential(size=n) / hazard) ** (1 / np.take(SHAPES, a))
-    x1, x3 = np.asarray(units.columns["x1"]), np.asarray(units.columns["x3"])
+    x1, _, x3, _ = units.columns.values()
     rate = censoring / 45 * np.exp(0.6 * x1 + 0.3 * x3 - 0.5 * a)
     with np.errstate(divide="ignore"):
         last_seen = np.minimum(rng.exponential(size=n) / rate, 36)
@@ -66,23 +67,23 @@ def survival(n: int = 1000, *, censoring: float = 1.0, seed: Seed = None) -> Sim
         "event": (event_time <= last_seen).astype(int),
     }
     study = package(units, columns, population_effects(_units), outcome="event")
-    return SimulatedSurvival(*(getattr(study, field.name) for field in fields(study)))
+    return SimulatedSurvival(**vars(study))
 
 
 def _units(rng: np.random.Generator, n: int) -> Units:
-    x1, x2, x3, x4 = rng.standard_normal((4, n))
+    x1, x2, x3, x4 = x = rng.standard_normal((4, n))
     frailty = 0.7 * x1 + 0.5 * np.abs(x2) + 0.3 * x3 - 0.4
-    hazards = 0.65 * np.exp(frailty), 0.4 * np.exp(frailty + 0.2 * x3)
+    hazards = np.array([0.65 * np.exp(frailty), 0.4 * np.exp(frailty + 0.2 * x3)])
     propensity = expit(0.5 * x1 + 0.5 * np.abs(x2) + 0.3 * x4 - 0.5)
-    columns = {"x1": x1, "x2": x2, "x3": x3, "x4": x4}
-    return Units(columns, propensity, -np.expm1(-hazards[0]), -np.expm1(-hazards[1]))
+    risks = -np.expm1(-hazards)
+    return Units(numbered("x", x), propensity, *risks)
 
 
 @cache
-def _population_hazards() -> tuple[np.ndarray, np.ndarray]:
+def _population_hazards() -> np.ndarray:
     """Each arm's cumulative hazards at the horizon, for the rows of `population_effects`."""
     units = _units(np.random.default_rng(0), POPULATION_SIZE)
-    return -np.log1p(-units.mu0.clip(max=1 - 1e-16)), -np.log1p(-units.mu1.clip(max=1 - 1e-16))
+    return -np.log1p(-np.minimum([units.mu0, units.mu1], 1 - 1e-16))
 
 
 def _survival(time: float, arm: int) -> float:

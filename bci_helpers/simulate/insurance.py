@@ -40,12 +40,12 @@ def telematics(n: int = 20_000, *, seed: Seed = None) -> Simulated:
     of which have under 500 policies in 20,000. Policies with a device lapse less often, so
     exposure (0.1 to 1 year) depends on treatment; it does not depend on the claims.
 
-    The effects are means over *policies* of the difference in claims per policy-year.
+    The effects are differences in claims per policy-year. An arm's rate is the claims that the
+    policies would make in that arm, over the years for which they would then run.
     """
     rng = np.random.default_rng(seed)
     units, device, rate = assign(_policies, n, rng)
-    age, prior_claims = (np.asarray(units.columns[name]) for name in ["driver_age", "prior_claims"])
-    full_year = rng.random(n) < expit(-0.3 + 1.1 * device + 0.025 * (age - 40) - 0.4 * prior_claims)
+    full_year = rng.random(n) < _chance_of_full_year(units.columns, device)
     exposure = np.where(full_year, 1, rng.uniform(0.1, 1, n).round(3))
     observed = {"device": device, "exposure": exposure, "claims": rng.poisson(rate * exposure)}
     return package(
@@ -89,4 +89,11 @@ def _policies(rng: np.random.Generator, n: int) -> Units:
         "urban": urban,
         "prior_claims": prior_claims,
     }
-    return Units(columns, expit(uptake), rate, rate * typical["ratio"])
+    # A policy that lapses runs for 0.55 of a year on average.
+    years = (0.55 + 0.45 * _chance_of_full_year(columns, device) for device in (0, 1))
+    return Units(columns, expit(uptake), rate, rate * typical["ratio"], *years)
+
+
+def _chance_of_full_year(policies: dict, device: np.ndarray | int) -> np.ndarray:
+    age, prior_claims = policies["driver_age"], policies["prior_claims"]
+    return expit(-0.3 + 1.1 * device + 0.025 * (age - 40) - 0.4 * prior_claims)

@@ -1,7 +1,5 @@
 """The process behind Andrew Heiss's simulated mosquito-net data, and its true effects."""
 
-from collections.abc import Mapping
-
 import numpy as np
 import pandas as pd
 from scipy.special import expit
@@ -21,7 +19,11 @@ from bci_helpers.simulate.population import (
 # values, they make rows independent and give the population a true effect.
 RISK_SCALE = (-78.9730, -224.0075, 246.9960)
 UPTAKE_SCALE = (61.2549, -6.9185, 190.1820)
-CONFOUNDERS = ["income", "health", "temperature"]
+ROLES = {
+    "treatment": "net",
+    "outcome": "malaria_risk",
+    "covariates": ("income", "health", "temperature"),
+}
 
 
 def mosquito_nets(n: int = 1752, *, seed: Seed = None) -> Simulated:
@@ -38,7 +40,7 @@ def mosquito_nets(n: int = 1752, *, seed: Seed = None) -> Simulated:
         "net_num": net,
         "malaria_risk": risk.round().astype(np.int64),
     }
-    return _package(units, columns | units.columns, population_effects(_households))
+    return package(units, columns | units.columns, population_effects(_households), **ROLES)
 
 
 def mosquito_nets_truth(data: pd.DataFrame) -> Simulated:
@@ -57,8 +59,7 @@ def mosquito_nets_truth(data: pd.DataFrame) -> Simulated:
     TableError
         If the generator does not give back the table's outcomes, as after rescaling a column.
     """
-    baseline = [*CONFOUNDERS, "household", "eligible", "resistance"]
-    units = _units({name: data[name].to_numpy() for name in baseline})
+    units = _units({name: column.to_numpy() for name, column in data.items()})
     net = data["net"].to_numpy(dtype=float)
     error = np.abs(np.where(net, units.mu1, units.mu0) - data["malaria_risk"].to_numpy())
     if not (error < 1).all():
@@ -66,15 +67,7 @@ def mosquito_nets_truth(data: pd.DataFrame) -> Simulated:
             "The mosquito-net generator does not give this table's 'malaria_risk', so its true "
             "effects are unknown. Pass the columns as they were loaded, in their own units."
         )
-    return _package(units, data.copy(), average_effects(units.mu1 - units.mu0, net))
-
-
-def _package(
-    units: Units, columns: Mapping | pd.DataFrame, effects: tuple[float, float, float]
-) -> Simulated:
-    return package(
-        units, columns, effects, treatment="net", outcome="malaria_risk", covariates=CONFOUNDERS
-    )
+    return package(units, data.copy(), average_effects(units, net), **ROLES)
 
 
 def _households(rng: np.random.Generator, n: int) -> Units:
@@ -100,13 +93,13 @@ def _households(rng: np.random.Generator, n: int) -> Units:
     return _units(columns)
 
 
-def _units(x: dict[str, np.ndarray]) -> Units:
+def _units(x: dict) -> Units:
     fahrenheit = 32 + 1.8 * x["temperature"]
     risk = -0.5 * x["income"] + 3.9 * fahrenheit + 1.4 * x["resistance"] + 0.9 * x["health"]
     uptake = 0.185 * x["income"] - 1.7 * fahrenheit + 0.18 * x["health"]
     uptake += 150 * x["eligible"] + 2.9 * x["household"]
     return Units(
-        dict(x),
+        x,
         _probability(uptake, *UPTAKE_SCALE),
         100 * _probability(risk, *RISK_SCALE),
         100 * _probability(risk - 80, *RISK_SCALE),

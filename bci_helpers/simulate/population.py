@@ -1,9 +1,9 @@
 """What every simulator shares: the result, treatment assignment and the population's effects."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -35,11 +35,15 @@ class Simulated:
     exposure : str or None
         The column of time at risk, for a count outcome.
     ate, att, atc : float
-        The effects in the *population*, per unit of exposure. They do not vary with the seed.
-        The sample's own ATE is ``(mu1 - mu0).mean()``.
+        The effects in the *population*. They do not vary with the seed. Without an exposure, the
+        sample's own ATE is ``(mu1 - mu0).mean()``. With one, they are differences in rates, and
+        an arm's rate is E[Y(a)] / E[T(a)] over the estimand's population: for the whole sample
+        under treatment, ``np.average(mu1, weights=time1)``.
     mu0, mu1, propensity : ndarray
         Each row's true mean outcome without and with treatment, per unit of exposure, and its
         true probability of treatment, given all of its baseline columns.
+    time0, time1 : ndarray or None
+        Each row's expected exposure without and with treatment; None if there is no exposure.
     """
 
     data: pd.DataFrame = field(repr=False)
@@ -53,18 +57,23 @@ class Simulated:
     mu0: np.ndarray = field(repr=False)
     mu1: np.ndarray = field(repr=False)
     propensity: np.ndarray = field(repr=False)
+    time0: np.ndarray | None = field(default=None, repr=False, kw_only=True)
+    time1: np.ndarray | None = field(default=None, repr=False, kw_only=True)
 
 
 class Units(NamedTuple):
     """Rows of a population before anyone is treated."""
 
-    columns: dict[str, np.ndarray | pd.Categorical]
+    columns: dict
     propensity: np.ndarray
     mu0: np.ndarray
     mu1: np.ndarray
+    time0: np.ndarray | None = None
+    time1: np.ndarray | None = None
 
 
 type Population = Callable[[np.random.Generator, int], Units]
+type Effects = tuple[float, float, float]  # the ATE, the ATT and the ATC
 
 
 def assign(
@@ -76,47 +85,51 @@ def assign(
     return units, treated, np.where(treated, units.mu1, units.mu0)
 
 
-def average_effects(effect: np.ndarray, treated: np.ndarray) -> tuple[float, float, float]:
-    """The ATE, ATT and ATC, given each row's treatment or its probability of treatment."""
-    return (
-        float(effect.mean()),
-        float(np.average(effect, weights=treated)),
-        float(np.average(effect, weights=1 - treated)),
-    )
+def average_effects(units: Units, treated: np.ndarray) -> Effects:
+    """Average the effects, given each row's treatment or its probability of treatment."""
+
+    def effect(target: np.ndarray) -> float:
+        if units.time0 is None:
+            return float(np.average(units.mu1 - units.mu0, weights=target))
+        treated_rate = np.average(units.mu1, weights=target * units.time1)
+        return float(treated_rate - np.average(units.mu0, weights=target * units.time0))
+
+    return effect(np.ones_like(treated)), effect(treated), effect(1 - treated)
 
 
 @cache
-def population_effects(population: Population) -> tuple[float, float, float]:
-    """Average the unit effects over one large fixed draw.
+def population_effects(population: Population) -> Effects:
+    """Average the effects over one large fixed draw.
 
     No outcome noise enters, so the ATE's error is the unit effects' SD divided by 632.
     """
     units = population(np.random.default_rng(0), POPULATION_SIZE)
-    return average_effects(units.mu1 - units.mu0, units.propensity)
+    return average_effects(units, units.propensity)
 
 
 def package(
-    units: Units,
-    columns: Mapping[str, object],
-    effects: tuple[float, float, float],
-    *,
-    treatment: str = "a",
-    outcome: str = "y",
-    covariates: Sequence[str] | None = None,
-    exposure: str | None = None,
+    units: Units, columns: Mapping | pd.DataFrame, effects: Effects, **roles: Any
 ) -> Simulated:
     """Join the observed ``columns`` to the truth. By default every baseline column is adjusted."""
-    return Simulated(
-        pd.DataFrame(columns),
-        treatment,
-        outcome,
-        list(covariates or units.columns),
-        exposure,
-        *effects,
-        units.mu0,
-        units.mu1,
-        units.propensity,
-    )
+    truth = units._asdict()
+    baseline = truth.pop("columns")
+    roles = {"treatment": "a", "outcome": "y", "exposure": None} | roles
+    roles["covariates"] = list(roles.get("covariates", baseline))
+    ate, att, atc = effects
+    return Simulated(pd.DataFrame(columns), **roles, ate=ate, att=att, atc=atc, **truth)
+
+
+def plain_study(population: Population, n: int, seed: Seed, sd: float | None = None) -> Simulated:
+    """Draw a study whose outcome is normal about its mean or, with no ``sd``, is 0 or 1."""
+    rng = np.random.default_rng(seed)
+    units, a, mean = assign(population, n, rng)
+    y = rng.normal(mean, sd) if sd else rng.binomial(1, mean)
+    return package(units, units.columns | {"a": a, "y": y}, population_effects(population))
+
+
+def numbered(prefix: str, columns: Iterable) -> dict:
+    """Name some columns ``x1``, ``x2`` and so on."""
+    return {f"{prefix}{number}": column for number, column in enumerate(columns, start=1)}
 
 
 def draw_levels(rng: np.random.Generator, n: int, shares: Mapping[str, float]) -> pd.Categorical:

@@ -1,6 +1,7 @@
 """Randomised trials shaped like those of Horan & Johnson (1971) and Wilson et al. (2017)."""
 
 from functools import partial
+from string import ascii_lowercase
 from types import MappingProxyType
 
 import numpy as np
@@ -53,7 +54,7 @@ def horan(n: int = 80, *, seed: Seed = None) -> Simulated:
     mu0 = 151 + 0.92 * (pre - 151)
     post = rng.normal(mu0 + np.array(list(HORAN_EFFECTS.values()))[arm], 6)
     columns = {
-        "sl": [chr(ord("a") + place % 26) for place in np.arange(n) - np.searchsorted(arm, arm)],
+        "sl": [ascii_lowercase[place % 26] for place in np.arange(n) - np.searchsorted(arm, arm)],
         "sn": np.arange(1, n + 1),
         "treatment": pd.Categorical.from_codes(arm, list(HORAN_EFFECTS), ordered=True),
         "pre": pre,
@@ -70,13 +71,13 @@ def wilson(n: int = 400, *, seed: Seed = None) -> Simulated:
     The offer has one log odds ratio for everyone, so its effect on the probability varies.
     """
     rng = np.random.default_rng(seed)
-    units, tx, chance = assign(_subset_units, n, rng)
+    units, tx, chance = assign(_wilson_units, n, rng)
     age = pd.Series(units.columns["age"])
     columns = {"id": np.arange(1, n + 1), "tx": tx, "anytest": rng.binomial(1, chance)}
     return package(
         units,
         columns | units.columns | {"agez": (age - age.mean()) / age.std()},
-        population_effects(_subset_units),
+        population_effects(_wilson_units),
         treatment="tx",
         outcome="anytest",
         covariates=["agez", "gender", "msm", "ethnicgrp", "partners"],
@@ -118,11 +119,12 @@ def wilson_full(n: int = 2063, *, seed: Seed = None, missing: bool = True) -> Si
         "sh24_launch": draw_levels(rng, n, dict.fromkeys(LAUNCH, 0.5)),
         "tx": tx,
     }
-    effects = population_effects(_full_units)
-    return package(units, columns, effects, treatment="tx", outcome="anytest")
+    return package(
+        units, columns, population_effects(_full_units), treatment="tx", outcome="anytest"
+    )
 
 
-def _wilson_units(rng: np.random.Generator, n: int, *, full: bool) -> Units:
+def _wilson_units(rng: np.random.Generator, n: int, full: bool = False) -> Units:
     gender = draw_levels(rng, n, ALL_GENDERS if full else GENDERS)
     partners, ethnic_group = draw_levels(rng, n, PARTNERS), draw_levels(rng, n, ETHNIC_GROUPS)
     age = 16 + rng.binomial(14, rng.beta(2.2, 2.2, n))
@@ -146,5 +148,4 @@ def _wilson_units(rng: np.random.Generator, n: int, *, full: bool) -> Units:
     return Units(columns, np.full(n, 0.5), expit(log_odds), expit(log_odds + 0.95))
 
 
-_subset_units = partial(_wilson_units, full=False)
 _full_units = partial(_wilson_units, full=True)

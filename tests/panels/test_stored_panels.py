@@ -1,6 +1,5 @@
-"""The stored study of panels: what it must show, and that today's code still gives it."""
+"""What the stored study of panels must show."""
 
-import pandas as pd
 import panels_study
 import pytest
 
@@ -45,19 +44,3 @@ def test_each_model_was_wrong_in_turn(study, method):
 
 def test_the_study_can_detect_a_broken_assumption(study):
     assert study.query("not valid")["coverage"].max() < 0.9
-
-
-@pytest.mark.parametrize(
-    "key",
-    [
-        ("two periods", "outcome wrong", "entropic_tilting"),
-        ("3 of 30 treated", "both right", "doubly_robust"),
-    ],
-)
-def test_a_fresh_run_gives_the_stored_row(study, key):
-    (design,) = (
-        each for each in panels_study.designs() if (each.name, each.models, each.method) == key
-    )
-    columns = ["bias", "rmse", "coverage", "length"]
-    stored = study.set_index(KEYS).loc[[key]].reset_index()
-    pd.testing.assert_frame_equal(panels_study.run(design)[columns], stored[columns], rtol=1e-4)

@@ -1,11 +1,13 @@
 """Each stated truth is checked against the data, within four Monte Carlo errors."""
 
+import awkward
 import numpy as np
 import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.special import logit
+from sklearn.linear_model import LogisticRegression
 
 from bci_helpers import simulate
 from bci_helpers.data import load
@@ -38,6 +40,9 @@ def test_the_truths_describe_the_data(simulator):
         assert abs(z_score((a - e) * weight)) < 4
         assert abs(z_score(a * residual * weight)) < 4
         assert abs(z_score((1 - a) * residual * weight)) < 4
+    if study.exposure:
+        return
+    assert study.time0 is None and study.time1 is None
     # Efficient influence functions, which are centred only at the true effects.
     effect, h = study.mu1 - study.mu0, a / e - (1 - a) / (1 - e)
     assert abs(z_score(effect - study.ate + h * residual)) < 4
@@ -47,6 +52,38 @@ def test_the_truths_describe_the_data(simulator):
     for rows, truth in [(a >= 0, study.ate), (a == 1, study.att), (a == 0, study.atc)]:
         error = effect[rows].std() * np.sqrt(1 / rows.sum() + 1 / 400_000)
         assert effect[rows].mean() == pytest.approx(truth, abs=4 * error + 1e-9)
+
+
+@pytest.mark.parametrize("simulator", [simulate.count_outcome, simulate.telematics])
+def test_an_arms_rate_is_its_events_over_its_time(simulator):
+    study = simulator(400_000, seed=1)
+    a, y, time = (study.data[name] for name in (study.treatment, study.outcome, study.exposure))
+    e, expected = study.propensity, [(study.mu0, study.time0), (study.mu1, study.time1)]
+    for weight in [a, 1 - a, a * study.mu1, (1 - a) * study.time0**4]:
+        assert abs(z_score(weight * (time - np.where(a, study.time1, study.time0)))) < 4
+    for target, truth in [(1, study.ate), (e, study.att), (1 - e, study.atc)]:
+        observed = [(y, time, target * (1 - a) / (1 - e)), (y, time, target * a / e)]
+        assert abs(rates_z_score(observed, truth)) < 4
+        # Without noise. The truth's own error is as large as this sample's.
+        exact = [(rate * years, years, target) for rate, years in expected]
+        assert abs(rates_z_score(exact, truth)) < 4 * np.sqrt(2)
+
+
+def rates_z_score(arms, truth):
+    """Compare a difference in rates with the truth, given each arm's events, times and weights."""
+    linearised = []
+    for events, time, weight in arms:
+        rate = np.sum(weight * events) / np.sum(weight * time)
+        linearised.append(rate + weight * (events - rate * time) / np.mean(weight * time))
+    return z_score(linearised[1] - linearised[0], truth)
+
+
+@pytest.mark.parametrize("case", [awkward.overdispersion, awkward.person_time])
+def test_the_awkward_rates_are_events_over_time(case):
+    data = pd.concat(case(seed).data for seed in range(500))
+    a, y, time = (data[name].to_numpy() for name in ("a", "y", "time"))
+    e = LogisticRegression(C=1e9).fit(data[["x", "b"]], a).predict_proba(data[["x", "b"]])[:, 1]
+    assert abs(rates_z_score([(y, time, (1 - a) / (1 - e)), (y, time, a / e)], case(0).ate)) < 4
 
 
 @pytest.mark.parametrize("simulator", TWO_ARMS[1:])
