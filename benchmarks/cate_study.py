@@ -18,7 +18,7 @@ import numpy as np
 import pandas as pd
 from acic import FEW_SETTINGS, data_sets
 from peers import bcf_cate, causal_forest_cate
-from store import Cell, Study, front_door, main, parser
+from store import FIRST, Cell, Study, front_door, main, parser
 
 from bci_helpers import simulate
 from bci_helpers.simulate import Simulated
@@ -58,8 +58,9 @@ def drawn(simulator: Callable[..., Simulated], **design: Any) -> Sets:
 
 
 def run(labels: dict[str, str], sets: Sets, method: Method, replicates: int) -> pd.DataFrame:
-    warm_up = PEERS.get(labels["estimator"], ours)
-    warm_up(simulate.varying_effect(300, seed=0), 1)  # imports are no part of the time
+    if replicates > FIRST:  # the first replicates are stored without times
+        warm_up = PEERS.get(labels["estimator"], ours)
+        warm_up(simulate.varying_effect(300, seed=0), 1)  # imports are no part of the time
     scores = pd.DataFrame(score(method, each) for each in sets(replicates))
     errors = scores[["rmse", "coverage"]].sem().add_suffix("_mcse")
     return pd.DataFrame([{**labels, **scores.mean(), **errors, "replicates": len(scores)}])

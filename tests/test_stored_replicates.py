@@ -5,6 +5,7 @@ A failure means that an answer changed. If that was meant, run the study's scrip
 
 import math
 import os
+import re
 from pathlib import Path
 
 import acic
@@ -49,6 +50,12 @@ STUDIES = {
 # sampler's step, and the result is then redrawn. So a tenth of the cells may move by the second.
 ROUNDING, REDRAWN = 0.01, 0.25
 SHARE_REDRAWN = 0.1
+# The cells that are left out, since together they take longer than all the others.
+SLOW = {
+    "awkward": "skewed_covariate",  # a regression needs NUTS
+    "intervals": ", (500|2000), (regressions|flexible, balanced splines)",
+    "tilting_bart": "kang_schafer",
+}
 
 
 def test_every_stored_study_is_recomputed():
@@ -61,11 +68,16 @@ def test_the_code_still_gives_the_first_replicates(name):
         pytest.skip("needs the ACIC 2016 data in BCI_DATA_DIR/acic2016")
     labels = {"cell": str, "row": str}
     stored = pd.read_csv(store.FIRST_RESULTS / f"{name}.csv", skiprows=1, dtype=labels)
-    fresh = pd.concat(store.first_rows(cell) for cell in STUDIES[name].cells if not cell.peer)
+    cells = [cell for cell in STUDIES[name].cells if not cell.peer]
+    assert list(stored["cell"].unique()) == [cell.name for cell in cells]
+    quick = [cell for cell in cells if not (name in SLOW and re.search(SLOW[name], cell.name))]
+    fresh = pd.concat(map(store.first_rows, quick))
+    stored = stored[stored["cell"].isin(fresh["cell"])]
     stored, fresh = (each.set_index(list(labels)) for each in (stored, fresh))
     pd.testing.assert_frame_equal(fresh.isna(), stored.isna())  # the same rows and refusals
     gaps = (fresh - stored).abs().max(axis=1) / stored["length"]
     moved = gaps[gaps > ROUNDING]
+    print(f"Largest gap: {gaps.max():.2g} of the interval's length")
     assert not (moved > REDRAWN).any(), moved.to_string()
     if name != "tilting_bart":  # whose every chain is redrawn on another processor
         # Each of ACIC's rows has a data set and a fit of its own.

@@ -117,7 +117,8 @@ def _nets_iptw(example: str, **options: Any) -> Results:
 
 
 def _nets_liao_zigler(example: str, **options: Any) -> Results:
-    effect = liao_zigler(fit_model("nets_propensity", **options), "malaria_risk")
+    propensity = fit_model("nets_propensity", **options)
+    effect = liao_zigler(propensity, "malaria_risk", se="least_squares")
     return {
         "ate": effect.mean,
         "mean_se": effect.diagnostics["mean_se"],
