@@ -273,7 +273,9 @@ def survival() -> Iterator[Check]:
     yield in_strata("restricted mean", SURVIVAL, area=True)
     hazards = {"control": (0.3, 1.0), "treated": (0.4, 0.4), "censoring": 0.2}
     yield in_strata("thin stratum, risk", replace(THIN, **hazards, kind="survival"))
-    visits = in_strata("ties in float32", replace(SURVIVAL, horizon=0.6, visits=0.2))
+    # In single precision, the second visit lies just beyond the horizon.
+    coarse = replace(SURVIVAL, control=(1.2, 1.6, 2.4), horizon=0.4, visits=0.2)
+    visits = in_strata("ties in float32", coarse)
     yield visits._replace(generate=single_precision(visits.generate))
     few = trial(600, 0.5, 0.6, 0.3, kind="survival", censoring=5, last_event=0.4)
     yield in_strata("few at risk", few, **TRIAL)

@@ -45,10 +45,10 @@ def test_least_squares_gives_the_hc3_interval():
 
 def test_kaplan_meier_gives_greenwoods_variance():
     data = columns("ties in float32")
-    curve = SurvfuncRight(data["t"], data["y"])  # the third visit is at 0.6
-    risk, variance, _ = twins.kaplan_meier(data, 0.6, area=False)
+    curve = SurvfuncRight(data["t"], data["y"])  # the second visit is at 0.4
+    risk, variance, _ = twins.kaplan_meier(data, 0.4, area=False)
     np.testing.assert_allclose(
-        [1 - risk, variance**0.5], [curve.surv_prob[2], curve.surv_prob_se[2]]
+        [1 - risk, variance**0.5], [curve.surv_prob[1], curve.surv_prob_se[1]]
     )
 
 

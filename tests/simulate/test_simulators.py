@@ -4,10 +4,10 @@ import awkward
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.api as sm
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.special import logit
-from sklearn.linear_model import LogisticRegression
 
 from bci_helpers import simulate
 from bci_helpers.data import load
@@ -82,7 +82,7 @@ def rates_z_score(arms, truth):
 def test_the_awkward_rates_are_events_over_time(case):
     data = pd.concat(case(seed).data for seed in range(500))
     a, y, time = (data[name].to_numpy() for name in ("a", "y", "time"))
-    e = LogisticRegression(C=1e9).fit(data[["x", "b"]], a).predict_proba(data[["x", "b"]])[:, 1]
+    e = sm.Logit(a, sm.add_constant(data[["x", "b"]].to_numpy())).fit(disp=False).predict()
     assert abs(rates_z_score([(y, time, (1 - a) / (1 - e)), (y, time, a / e)], case(0).ate)) < 4
 
 
