@@ -112,8 +112,9 @@ def package(
 ) -> Simulated:
     """Join the observed ``columns`` to the truth. By default every baseline column is adjusted."""
     truth = units._asdict()
-    roles["covariates"] = list(roles.get("covariates", truth.pop("columns")))
-    roles = {"treatment": "a", "outcome": "y", "exposure": None} | roles
+    baseline = truth.pop("columns")
+    roles = {"treatment": "a", "outcome": "y", "covariates": baseline, "exposure": None} | roles
+    roles["covariates"] = list(roles["covariates"])
     ate, att, atc = effects
     return Simulated(pd.DataFrame(columns), **roles, ate=ate, att=att, atc=atc, **truth)
 
