@@ -8,11 +8,12 @@ import pandas as pd
 
 from bci_helpers.core import tables
 from bci_helpers.core.blocks import Array
-from bci_helpers.models import design
-from bci_helpers.models.design import Design, Factors, GroupTerm
-from bci_helpers.models.factors import Categories, Factor, read
-from bci_helpers.models.formulas import changes_scale
+from bci_helpers.models.design import Design, GroupTerm, build_design
+from bci_helpers.models.expressions import changes_scale, hide, parse
+from bci_helpers.models.factors import Factor, product
 from bci_helpers.models.problem import Problem
+
+CHECKED_ROWS = 200  # heuristic: enough to show that a term depends on the other rows
 
 
 def bambi_problem(model: Any) -> Problem:
@@ -30,7 +31,7 @@ def bambi_problem(model: Any) -> Problem:
         response=response,
         y=y,
         levels=levels,
-        transformed=changes_scale(model.formula.main),
+        transformed=changes_scale(parse(hide(model.formula.main).partition("~")[0])),
         exposure=np.exp(sum(offsets, np.zeros(len(table)))),
         exposure_name="exposure" if offsets else None,
         weights=np.ones(len(table)),
@@ -43,15 +44,9 @@ def bambi_design(model: Any, parameter: str) -> Design:
     if part.hsgp_terms or (part.offset_terms and parameter != model.family.likelihood.parent):
         raise ValueError("from_bambi takes no hsgp() term, and an offset() only for the mean.")
     rows = _rows(model).reset_index(drop=True)
-
     terms = [_reuse(term, rows) for term in _fixed_terms(part)]
-    groups = []
-    for term in _group_terms(part):
-        by = tuple(_grouping(each, rows) for each in term.factor.components)
-        group = GroupTerm(_reuse(term.expr, rows), by)
-        design.check_rebuilt(term.name, group.codes(rows), term.factor.data.argmax(axis=1))
-        groups.append(group)
-    return design.build_design(terms, rows, groups)
+    groups = [GroupTerm(_reuse(x.expr, rows), _reuse(x.factor, rows)) for x in _group_terms(part)]
+    return build_design(terms, rows, groups)
 
 
 def terms_of(part: Any) -> list[Any]:
@@ -65,7 +60,7 @@ def _rows(model: Any) -> pd.DataFrame:
     return model.data.loc[model.data[used].notna().all(axis=1).to_numpy()]
 
 
-def _response(model: Any, rows: pd.DataFrame) -> tuple[str, Array, tuple[Any, ...]]:
+def _response(model: Any, rows: pd.DataFrame) -> tuple[str, Array, tuple]:
     """Return the name, values and any levels of a Bambi model's response, as Bambi coded it."""
     response = model.response_term
     name, y = response.name, np.asarray(response.data, float)
@@ -77,7 +72,7 @@ def _response(model: Any, rows: pd.DataFrame) -> tuple[str, Array, tuple[Any, ..
         )
     y = y.ravel()
 
-    levels: tuple[Any, ...] = ()
+    levels: tuple = ()
     if labelled and name in rows:
         values = [rows[name][y == code].unique().tolist() for code in np.unique(y)]
         # y["a"] codes every other label as 0.
@@ -101,44 +96,34 @@ def _group_terms(part: Any) -> list[Any]:
     return list(part.design.group.terms.values()) if part.design.group else []
 
 
-def _ask(component: Any, every_level: pd.DataFrame | None, frame: pd.DataFrame) -> Array:
-    """Ask a component of Bambi's for its columns. C() refuses rows that lack a level, so pad."""
-    if every_level is None:
-        return component.eval_new_data(frame)
-    padded = pd.concat([frame[every_level.columns], every_level], ignore_index=True)
-    return component.eval_new_data(padded)[: len(frame)]
-
-
-def _reuse(term: Any, rows: pd.DataFrame) -> Factors:
+def _reuse(term: Any, rows: pd.DataFrame) -> Factor:
     """Wrap one of Bambi's terms, having checked that it codes other rows as it did these."""
-    factors = []
-    for component in getattr(term, "components", []):  # the intercept has none
-        columns = _columns(component, rows)
-        discrete = component.kind == "categoric"
-        every_level = None
-        if discrete and component.name.startswith(("C(", "S(", "T(")):
-            examples = np.unique(component.value, axis=0, return_index=True)[1]
-            every_level = rows[list(columns)].take(examples)
-        source = partial(_ask, component, every_level)
-        tags = [x[len(component.name) + 1 : -1] for x in component.labels if x != component.name]
-        factors.append(Factor(component.name, columns, source, tags, discrete))
+    if term.kind == "intercept":
+        return product()
+    columns = _columns(term, rows)
+    categories = [each for each in term.components if each.kind == "categoric"]
+    examples = [row for x in categories for row in np.unique(x.value, axis=0, return_index=True)[1]]
+    source = partial(_ask, term, rows[list(columns)].take(examples))
+    discrete = tuple(name for each in categories for name in _columns(each, rows))
+    factor = Factor(term.name, term.labels, source, columns, discrete)
 
     # A term such as x - np.mean(x) or x > np.median(x) shows itself on a subset, or on a lone row.
     fitted = np.asarray(term.data, float).reshape(len(rows), -1)
-    sample, totals = design.spaced_rows(len(rows)), fitted.sum(axis=1)
-    for subset in (sample, sample[::2], [totals.argmin()], [totals.argmax()]):
-        try:
-            rebuilt = design.multiply(tuple(factors), rows.take(subset))
-        except (IndexError, KeyError, TypeError, ValueError):
-            rebuilt = None
-        design.check_rebuilt(term.name, rebuilt, fitted[subset])
-    return tuple(factors)
+    sample, totals = np.arange(0, len(rows), 1 + len(rows) // CHECKED_ROWS), fitted.sum(axis=1)
+    try:
+        for subset in (sample, sample[::2], [totals.argmin()], [totals.argmax()]):
+            rebuilt = factor(rows.take(subset))
+            np.testing.assert_allclose(rebuilt, fitted[subset], 0, 1e-9 * abs(fitted).max())
+    except (AssertionError, LookupError, TypeError, ValueError):
+        raise ValueError(
+            f"The term {term.name!r} cannot be rebuilt for other rows as it was fitted, so "
+            "predictions would be wrong. If it depends on the other rows, use center() or scale(), "
+            "or make the column beforehand. If it is an interaction, write it with *, as in a * b."
+        ) from None
+    return factor
 
 
-def _grouping(component: Any, rows: pd.DataFrame) -> Categories:
-    columns = _columns(component, rows)
-    levels = pd.Index(component.levels)
-    if len(columns) != 1 or not rows[columns[0]].isin(levels).all():
-        raise ValueError(f"The grouping {component.name!r} must be a column. Make it beforehand.")
-    source = partial(read, columns[0])
-    return Categories(component.name, columns, source, component.levels, levels=levels, full=True)
+def _ask(term: Any, every_level: pd.DataFrame, frame: pd.DataFrame) -> Array:
+    """Ask a term of Bambi's for its columns. C() refuses rows that lack a level, so pad them."""
+    padded = pd.concat([frame[every_level.columns], every_level], ignore_index=True)
+    return term.eval_new_data(padded)[: len(frame)]

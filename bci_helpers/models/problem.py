@@ -1,8 +1,8 @@
 """What is to be fitted: a response, a design and the rows, from a formula or from columns."""
 
 from collections.abc import Collection, Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -12,10 +12,12 @@ from bci_helpers.core.blocks import Array
 from bci_helpers.core.limits import MAX_LEVELS
 from bci_helpers.errors import TableError, choose, listing
 from bci_helpers.models import formulas
-from bci_helpers.models.design import Design, Factors, build_design
-from bci_helpers.models.factors import column_factor
+from bci_helpers.models.coding import Coder
+from bci_helpers.models.design import Design, build_design
+from bci_helpers.models.expressions import changes_scale, parse
+from bci_helpers.models.factors import column_factor, product
 
-COPY_CORRELATION = 1 - 1e-7  # above this, two columns differ only in units, origin and rounding
+COPY_CORRELATION = 1 - 1e-7  # heuristic: above this, columns differ only in units and rounding
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -26,10 +28,10 @@ class Problem:
     design: Design
     table: pd.DataFrame  # as the user gave it
     data: pd.DataFrame  # the predictors, coded as the design expects
-    predictors: tuple[Any, ...]
+    predictors: tuple
     response: str
     y: Array  # numbers, or the positions of labels in `levels`; NaN where missing
-    levels: tuple[Any, ...] = ()  # a labelled response's values; of two, the second counts as 1
+    levels: tuple = ()  # a labelled response's values; of two, the second counts as 1
     ordered: bool = False  # whether the user declared an order for those labels
     transformed: bool = False  # whether the response is a log or the like, so ratios mean nothing
     exposure: Array
@@ -39,8 +41,24 @@ class Problem:
 
     @property
     def observed(self) -> Array:
-        """Mark the rows whose response is known, which are the ones fitted."""
+        """Mark the rows whose response is known."""
         return ~np.isnan(self.y)
+
+    @property
+    def fitted(self) -> Array:
+        """Mark the rows that inform the fit: those with a response, weight and exposure."""
+        return _fitted_rows(self.response, self.y, self.weights, self.exposure)
+
+    def take(self, rows: Array) -> Self:
+        """Return the same problem and design on some rows, given as positions or as a mask."""
+        return replace(
+            self,
+            table=self.table.iloc[rows],
+            data=self.data.iloc[rows].reset_index(drop=True),
+            y=self.y[rows],
+            exposure=self.exposure[rows],
+            weights=self.weights[rows],
+        )
 
     def recode(self, table: pd.DataFrame) -> pd.DataFrame:
         """Spell new rows as the fitted table does."""
@@ -77,7 +95,8 @@ def read_problem(
         tables.check_roles(used.predictors, response=used.response[0])
     data = tables.clean_table(table, [*own, *used.predictors], used.fixed, outcomes=own, gaps=gaps)
 
-    values = formulas.response_values(used, table, data)
+    coder = Coder(table, data)
+    values = coder.response(used)
     treated = used.level if treated is None else treated  # y["yes"] ~ x says it too
     if _holds_labels(values) or labelled or treated is not None:
         y, levels, ordered = _read_labels(values, treated, labelled)
@@ -85,10 +104,13 @@ def read_problem(
         numbers = data[values.name] if used.response == (used.name,) else values
         y, levels, ordered = numbers.to_numpy(), (), False
 
-    row_weights = tables.read_weights(table, weights)
+    row_weights, times = (
+        tables.read_weights(table, weights),
+        tables.read_exposure(table, exposure, y),
+    )
     return Problem(
         formula=formula,
-        design=formulas.formula_design(used, table, data, _fitted_rows(used.name, y, row_weights)),
+        design=coder.design(used, _fitted_rows(used.name, y, row_weights, times)),
         table=table,
         data=data,
         predictors=used.predictors,
@@ -96,8 +118,8 @@ def read_problem(
         y=y,
         levels=levels,
         ordered=ordered,
-        transformed=formulas.changes_scale(formula),
-        exposure=tables.read_exposure(table, exposure, y),
+        transformed=changes_scale(parse(used.code)),
+        exposure=times,
         exposure_name=exposure,
         weights=row_weights,
         weights_name=weights,
@@ -126,14 +148,17 @@ def column_problem(
     """
     y = np.asarray(y, float)
     weights = np.ones(len(data)) if weights is None else np.asarray(weights, float)
+    exposure = np.ones(len(data)) if exposure is None else np.asarray(exposure, float)
     sizes = dict.fromkeys(curved(data, covariates, spline_df), spline_df)
     coded = {name: column_factor(data, name, sizes.get(name, 0)) for name in covariates}
-    main: list[Factors] = [(factor,) for factor in coded.values()]
+    terms = list(coded.values())
     if treatment is not None:
         arms = column_factor(data, treatment)
-        products = [(arms, coded[choose(name, coded, "covariate")]) for name in crossed]
-        main = [(arms,), *main, *products]
-    design = build_design([(), *main], data, fitted=_fitted_rows(response, y, weights))
+        products = [product(arms, coded[choose(name, coded, "covariate")]) for name in crossed]
+        terms = [arms, *terms, *products]
+    design = build_design(
+        [product(), *terms], data, (), _fitted_rows(response, y, weights, exposure)
+    )
     return Problem(
         formula=f"{response} ~ {' + '.join(list(design.terms)[1:]) or 1}",
         design=design,
@@ -143,7 +168,7 @@ def column_problem(
         response=response,
         y=y,
         levels=tuple(levels),
-        exposure=np.ones(len(data)) if exposure is None else np.asarray(exposure, float),
+        exposure=exposure,
         exposure_name=exposure_name,
         weights=weights,
         weights_name=weights_name,
@@ -171,9 +196,7 @@ def _holds_labels(values: pd.Series) -> bool:
     return pd.api.types.infer_dtype(values) in ("string", "categorical", "mixed", "mixed-integer")
 
 
-def _read_labels(
-    values: pd.Series, treated: Any, labelled: bool
-) -> tuple[Array, tuple[Any, ...], bool]:
+def _read_labels(values: pd.Series, treated: Any, labelled: bool) -> tuple[Array, tuple, bool]:
     """Return a labelled response's positions, its levels, and whether they have an order."""
     declared = tables.is_ordered(values)
     if values.dtype == "category" and not declared:
@@ -203,9 +226,8 @@ def _sortable(labels: pd.Index) -> pd.Index:
     return labels.astype(str) if labels.dtype == object else labels
 
 
-def _fitted_rows(response: Hashable, y: Array, weights: Array) -> Array:
-    """Mark the rows that inform the fit: those with a response and some weight."""
-    fitted = ~np.isnan(y) & (weights > 0)
+def _fitted_rows(response: Hashable, y: Array, weights: Array, exposure: Array) -> Array:
+    fitted = ~np.isnan(y) & (weights > 0) & (exposure > 0)
     if not fitted.any():
         raise TableError(f"The response {response!r} is missing in every row that has weight.")
     return fitted

@@ -38,7 +38,7 @@ class Rows:
 
 def read_rows(problem: Problem) -> tuple[Rows, Array]:
     """Return the rows to be fitted and the R of X = ZR, where Z's weighted mean square is I."""
-    fitted = problem.observed & (problem.weights > 0)
+    fitted = problem.fitted
     if unseen := [x for code, x in enumerate(problem.levels) if code not in problem.y[fitted]]:
         raise TableError(f"No fitted row has {problem.response!r} equal to {listing(unseen)}.")
     part = slice(None) if fitted.all() else fitted  # a slice copies nothing

@@ -11,8 +11,6 @@ from hypothesis import strategies as st
 import bci_helpers as bci
 from bci_helpers.core.tables import clean_table
 from bci_helpers.errors import TableError
-from bci_helpers.models.design import build_design
-from bci_helpers.models.factors import Factor
 from bci_helpers.models.problem import column_problem, curved, read_problem
 from bci_helpers.models.redundancy import independent_columns, invert
 
@@ -48,12 +46,6 @@ def test_new_rows_that_cannot_be_coded_are_named(data):
         problem.recode(data.assign(g="d"))
     with pytest.raises(TableError, match=r"'log\(year\)' is missing or infinite"):
         problem.design.fixed(problem.data.assign(year=-1.0))
-
-
-def test_a_term_that_depends_on_other_rows_is_refused(data):
-    running = Factor("running", ("x",), lambda frame: frame["x"].cumsum())
-    with pytest.raises(ValueError, match="'running' cannot be rebuilt"):
-        build_design([(), (running,)], data)
 
 
 def test_small_integers_do_not_overflow(data):

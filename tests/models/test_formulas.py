@@ -190,7 +190,7 @@ def test_terms_that_bambi_would_name_alike_are_both_kept():
         ("y ~ bs(x)", r"'bs\(x\)'.*'df'"),
         ("y ~ np.where(g, 1, 0)", "'g' is a category"),
         ("y ~ 0", "needs a fixed term"),
-        ('y ~ I(smoker == "Yse")', "Did you mean 'Yes'"),
+        ('y ~ I(smoker == "Yse")', "Did you mean 'yes'"),
         ('y ~ I(t == "high")', "Unknown value of 't'"),
         ('y ~ I(g > "a")', "'g' is a category"),
         ("log(grade) ~ x", "'grade' is an ordered category"),

@@ -1,0 +1,155 @@
+"""From a formula's terms to a `Design`: what each means on one table."""
+
+import ast
+from dataclasses import dataclass, replace
+from math import prod
+
+import numpy as np
+import pandas as pd
+from pandas.api.types import infer_dtype
+
+from bci_helpers.core import tables
+from bci_helpers.core.blocks import Array
+from bci_helpers.core.limits import check_size
+from bci_helpers.errors import TableError
+from bci_helpers.models.design import Design, GroupTerm, build_design, evaluate
+from bci_helpers.models.expressions import STATEFUL, columns_in, parse, show, source_of
+from bci_helpers.models.factors import Factor, Source, column_factor, dummies, product, tagged
+from bci_helpers.models.formulas import CATEGORY, Formula, Product, values_of
+
+
+@dataclass
+class Coder:
+    """Fixes the coding of a formula on a table."""
+
+    table: pd.DataFrame  # as the user gave it
+    data: pd.DataFrame  # cleaned
+
+    def response(self, formula: Formula) -> pd.Series:
+        """Return the response as the user wrote it, or computed, and missing where any input is."""
+        code = values_of(formula.code)
+        if code.isidentifier():
+            values = tables.column(self.table, show(code))
+        else:
+            rows = self.data.dropna(subset=formula.response)
+            numbers = evaluate([replace(self, data=rows).numbers(code)], rows)
+            if numbers.shape[1] > 1:
+                raise TableError(f"The response {formula.name!r} must be one number for each row.")
+            values = pd.Series(numbers[:, 0], rows.index).reindex(self.data.index)
+        if code != formula.code:  # C(y)
+            values = values.astype("category").cat.as_unordered()
+        return values.rename(formula.name)
+
+    def design(self, formula: Formula, fitted: Array) -> Design:
+        """Code every term. The ``fitted`` rows are those that inform the fit."""
+        groups = [
+            GroupTerm(values, self.term(by, full=set(by)))
+            for by, terms in formula.terms.items()
+            if by
+            for values in self.terms(terms)
+        ]
+        return build_design(self.terms(formula.terms[()]), self.data, groups, fitted)
+
+    def terms(self, terms: list[Product]) -> list[Factor]:
+        """Give a category all of its dummies in each term where no other term stands in for one.
+
+        In ``x + g:x`` the slope of x is that of g's reference level, so ``g:x`` leaves that level
+        out. In ``g:x`` alone it must not.
+        """
+        labelled = set(filter(self.is_category, set().union(*terms)))
+        coded, earlier = {}, dict[frozenset, list[set]]()
+        for term in sorted(terms, key=len):
+            categories = labelled.intersection(term)
+            same_numbers = earlier.setdefault(frozenset(term) - categories, [])
+            full = {x for x in categories if not any(categories - {x} <= y for y in same_numbers)}
+            coded[term] = self.term(term, full)
+            same_numbers.append(categories)
+        return [coded[term] for term in terms]
+
+    def is_category(self, code: str) -> bool:
+        """Say whether a factor has levels. A yes/no column has, though it is cleaned to 0 and 1."""
+        if not code.isidentifier():
+            return code.startswith("C(")
+        written, cleaned = infer_dtype(self.table[show(code)]), self.data[show(code)].dtype
+        return written in ("string", "boolean", "categorical") or cleaned == "category"
+
+    def term(self, codes: Product, full: set[str]) -> Factor:
+        """Multiply a term's factors, of which those in ``full`` have a dummy for every level."""
+        factors = []
+        for code in codes:
+            if code in full or code.startswith("C("):
+                factors.append(self.categories(code, code in full))
+            elif code.isidentifier():
+                factors.append(column_factor(self.data, show(code)))
+            else:
+                factors.append(self.numbers(code))
+        check_size(len(self.data), prod(factor.width for factor in factors))
+        return product(*factors)
+
+    def numbers(self, code: str) -> Factor:
+        """Code a call that gives one or more columns of numbers."""
+        name, columns = show(code), columns_in(code)
+        if code.partition("(")[0] in STATEFUL and self.data[list(columns)].nunique().max() == 1:
+            return replace(column_factor(self.data, columns[0]), name=name)  # scale(a constant)
+        source, values = self.computed(code)
+        width = values.size // len(values)
+        return Factor(name, tagged(name, range(width)) if width > 1 else [name], source, columns)
+
+    def categories(self, code: str, full: bool) -> Factor:
+        """Code a column as labels, even if it holds numbers, as C(g, Sum) or the like asks."""
+        inner, name = values_of(code), show(code)
+        source, values = self.computed(inner)
+        codes, levels = pd.factorize(values, sort=True)
+        check_size(len(codes), len(levels))
+        tags = levels.tolist()
+        if inner.isidentifier() and levels.dtype == float:  # "Yes" was cleaned to 1.0
+            written = self.table[show(inner)].iloc[np.unique(codes, return_index=True)[1]]
+            tags = [each.strip() if isinstance(each, str) else each for each in written]
+        elif isinstance(parse(inner), ast.Compare):
+            tags = list(map(bool, tags))
+
+        options = CATEGORY.fullmatch(code)
+        coding, label = options.group("coding", "reference") if options else (None, None)
+        coding = show(coding or "Treatment")
+        if coding not in ("Treatment", "Sum"):
+            raise TableError(
+                f"Cannot compute the term {name!r}: write C(g), C(g, Sum) or "
+                'C(g, Treatment("reference label")).'
+            )
+        reference = -1 if coding == "Sum" else 0
+        if label:
+            reference = tables.find_label(_literal(label), tags, show(inner))
+        return dummies(
+            name,
+            source,
+            columns_in(inner),
+            pd.Index(levels.tolist()),
+            tags,
+            full=full,
+            reference=reference,
+            sum_to_zero=coding == "Sum",
+        )
+
+    def computed(self, code: str) -> tuple[Source, Array]:
+        """Return the function that computes some code, and its values on this table."""
+        name, columns = show(code), columns_in(code)
+        if not columns:
+            raise ValueError(f"The term {name!r} uses no column.")
+        try:
+            source = source_of(code)
+            values = source(self.data)
+            if len(values) != len(self.data):
+                raise ValueError("it needs a value for each row")
+        except (ArithmeticError, IndexError, SyntaxError, TypeError, ValueError) as error:
+            advice = ""
+            for column in self.data[list(columns)].select_dtypes("category"):
+                kind = "an ordered" if tables.is_ordered(self.data[column]) else "a"
+                advice = f" Column {column!r} is {kind} category: compare it with a label by ==."
+            reason = show(str(error)).rstrip(".")
+            raise TableError(f"Cannot compute the term {name!r}: {reason}.{advice}") from None
+        return source, values
+
+
+def _literal(code: str) -> object:
+    """Return a label without its quotes, or a number, True or False."""
+    return show(code)[1:-1] if code.startswith("_label_") else ast.literal_eval(code)
