@@ -18,6 +18,7 @@ from bci_helpers.models.linear import CategoricalFit, OrdinalFit, TwoPartFit
 from bci_helpers.models.problem import Problem
 from bci_helpers.models.sampling import diagnose_chains
 
+# Heuristics, looser than those for our own sampler because these draws cannot be taken again.
 MAX_RHAT = 1.05
 MIN_ESS = 100
 MAX_DIVERGENT_SHARE = 0.01

@@ -44,14 +44,18 @@ def bambi_design(model: Any, parameter: str) -> Design:
     if part.hsgp_terms or (part.offset_terms and parameter != model.family.likelihood.parent):
         raise ValueError("from_bambi takes no hsgp() term, and an offset() only for the mean.")
     rows = _rows(model).reset_index(drop=True)
-    terms = [_reuse(term, rows) for term in _fixed_terms(part)]
-    groups = [GroupTerm(_reuse(x.expr, rows), _reuse(x.factor, rows)) for x in _group_terms(part)]
+    terms, groups = [], []
+    for term in terms_of(part):
+        if hasattr(term, "factor"):
+            groups.append(GroupTerm(_reuse(term.expr, rows), _reuse(term.factor, rows)))
+        else:
+            terms.append(_reuse(term, rows))
     return build_design(terms, rows, groups)
 
 
-def terms_of(part: Any) -> list[Any]:
+def terms_of(part: Any) -> list:
     """List the terms that have coefficients in one parameter's model, in its design's order."""
-    return [*_fixed_terms(part), *_group_terms(part)]
+    return [each.term for name, each in part.terms.items() if name not in part.offset_terms]
 
 
 def _rows(model: Any) -> pd.DataFrame:
@@ -87,23 +91,17 @@ def _columns(term: Any, rows: pd.DataFrame) -> tuple[str, ...]:
     return tuple(name for name in sorted(term.var_names) if name in rows)
 
 
-def _fixed_terms(part: Any) -> list[Any]:
-    terms = part.design.common.terms if part.design.common else {}
-    return [term for name, term in terms.items() if name not in part.offset_terms]
-
-
-def _group_terms(part: Any) -> list[Any]:
-    return list(part.design.group.terms.values()) if part.design.group else []
-
-
 def _reuse(term: Any, rows: pd.DataFrame) -> Factor:
     """Wrap one of Bambi's terms, having checked that it codes other rows as it did these."""
     if term.kind == "intercept":
         return product()
     columns = _columns(term, rows)
     categories = [each for each in term.components if each.kind == "categoric"]
-    examples = [row for x in categories for row in np.unique(x.value, axis=0, return_index=True)[1]]
-    source = partial(_ask, term, rows[list(columns)].take(examples))
+    calls = [each.value for each in categories if each.name not in rows]
+    examples = [row for x in calls for row in np.unique(x, axis=0, return_index=True)[1]]
+    source = (
+        partial(_ask, term, rows[list(columns)].take(examples)) if calls else term.eval_new_data
+    )
     discrete = tuple(name for each in categories for name in _columns(each, rows))
     factor = Factor(term.name, term.labels, source, columns, discrete)
 

@@ -1,7 +1,8 @@
 """From a formula's terms to a `Design`: what each means on one table."""
 
 import ast
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import cache
 from math import prod
 
 import numpy as np
@@ -13,17 +14,18 @@ from bci_helpers.core.blocks import Array
 from bci_helpers.core.limits import check_size
 from bci_helpers.errors import TableError
 from bci_helpers.models.design import Design, GroupTerm, build_design, evaluate
-from bci_helpers.models.expressions import STATEFUL, columns_in, parse, show, source_of
+from bci_helpers.models.expressions import columns_in, parse, show, source_of
 from bci_helpers.models.factors import Factor, Source, column_factor, dummies, product, tagged
 from bci_helpers.models.formulas import CATEGORY, Formula, Product, values_of
 
 
-@dataclass
 class Coder:
     """Fixes the coding of a formula on a table."""
 
-    table: pd.DataFrame  # as the user gave it
-    data: pd.DataFrame  # cleaned
+    def __init__(self, table: pd.DataFrame, data: pd.DataFrame) -> None:
+        self.table = table  # as the user gave it
+        self.data = data  # cleaned
+        self.factor = cache(self._factor)  # many terms may hold the same factor
 
     def response(self, formula: Formula) -> pd.Series:
         """Return the response as the user wrote it, or computed, and missing where any input is."""
@@ -32,7 +34,7 @@ class Coder:
             values = tables.column(self.table, show(code))
         else:
             rows = self.data.dropna(subset=formula.response)
-            numbers = evaluate([replace(self, data=rows).numbers(code)], rows)
+            numbers = evaluate([Coder(self.table, rows).numbers(code)], rows)
             if numbers.shape[1] > 1:
                 raise TableError(f"The response {formula.name!r} must be one number for each row.")
             values = pd.Series(numbers[:, 0], rows.index).reindex(self.data.index)
@@ -75,24 +77,23 @@ class Coder:
 
     def term(self, codes: Product, full: set[str]) -> Factor:
         """Multiply a term's factors, of which those in ``full`` have a dummy for every level."""
-        factors = []
-        for code in codes:
-            if code in full or code.startswith("C("):
-                factors.append(self.categories(code, code in full))
-            elif code.isidentifier():
-                factors.append(column_factor(self.data, show(code)))
-            else:
-                factors.append(self.numbers(code))
+        factors = [self.factor(code, code in full) for code in codes]
         check_size(len(self.data), prod(factor.width for factor in factors))
         return product(*factors)
+
+    def _factor(self, code: str, full: bool) -> Factor:
+        if full or code.startswith("C("):
+            return self.categories(code, full)
+        return column_factor(self.data, show(code)) if code.isidentifier() else self.numbers(code)
 
     def numbers(self, code: str) -> Factor:
         """Code a call that gives one or more columns of numbers."""
         name, columns = show(code), columns_in(code)
-        if code.partition("(")[0] in STATEFUL and self.data[list(columns)].nunique().max() == 1:
-            return replace(column_factor(self.data, columns[0]), name=name)  # scale(a constant)
+        needs_spread = code.startswith(("bs(", "poly(", "scale(", "standardize("))
+        if needs_spread and [self.data[column].nunique() for column in columns] == [1]:
+            return replace(column_factor(self.data, columns[0]), name=name)
         source, values = self.computed(code)
-        width = values.size // len(values)
+        width = values[:1].size
         return Factor(name, tagged(name, range(width)) if width > 1 else [name], source, columns)
 
     def categories(self, code: str, full: bool) -> Factor:
@@ -118,7 +119,7 @@ class Coder:
             )
         reference = -1 if coding == "Sum" else 0
         if label:
-            reference = tables.find_label(_literal(label), tags, show(inner))
+            reference = tables.find_label(show(label).strip("'\""), tags, show(inner))
         return dummies(
             name,
             source,
@@ -148,8 +149,3 @@ class Coder:
             reason = show(str(error)).rstrip(".")
             raise TableError(f"Cannot compute the term {name!r}: {reason}.{advice}") from None
         return source, values
-
-
-def _literal(code: str) -> object:
-    """Return a label without its quotes, or a number, True or False."""
-    return show(code)[1:-1] if code.startswith("_label_") else ast.literal_eval(code)

@@ -10,7 +10,7 @@ from bci_helpers.core.blocks import Array
 from bci_helpers.core.limits import check_size
 from bci_helpers.errors import TableError
 from bci_helpers.models.factors import Factor, product
-from bci_helpers.models.redundancy import DOUBLE_ROUNDING, decompose
+from bci_helpers.models.redundancy import decompose
 
 FAR_OFF = 5  # heuristic: how many ranges from zero a variable lies when its powers lose precision
 
@@ -113,7 +113,7 @@ def build_design(
         matrix, data = matrix[fitted], data[fitted]
     rows, width = matrix.shape
     intercept = any(not term.variables for term in terms)
-    keep, _, null_space = decompose(matrix, intercept)
+    keep, _, null_space, rounding = decompose(matrix, intercept)
     if fitted is None:
         keep = np.arange(width)
     elif len(keep) >= rows:
@@ -122,18 +122,15 @@ def build_design(
         raise TableError("A model needs a fixed term that is not zero, such as the intercept.")
 
     # Heuristic: rounding may leave new rows a hundred times as far from zero as the fitted ones.
-    rounding = (
-        DOUBLE_ROUNDING * np.maximum(matrix.max(axis=0), -matrix.min(axis=0)) @ abs(null_space)
-    )
     slack = 100 * abs(matrix @ null_space).max(axis=0) + rounding
     whole = len(keep) == width
     design = Design(
-        _place(terms, keep),
-        {group.name: group for group in groups},
-        blocks,
-        slice(None) if whole else keep,  # a slice copies nothing
-        null_space,
-        slack,
+        terms=_place(terms, keep),
+        groups={group.name: group for group in groups},
+        blocks=blocks,
+        keep=slice(None) if whole else keep,  # a slice copies nothing
+        null_space=null_space,
+        slack=slack,
     )
     if not whole:
         _refuse_lost_precision(design, data, len(keep))
@@ -185,15 +182,17 @@ def _refuse_lost_precision(design: Design, data: pd.DataFrame, rank: int) -> Non
             suspects.append(name)
     if not suspects:
         return
-    near = np.hstack([term(moved) for term in design.terms.values()])
-    keep = decompose(np.nan_to_num(near, posinf=0, neginf=0), "Intercept" in design.terms).keep
-    terms_near = _place(design.blocks[: len(design.terms)], keep)
-    for name in suspects:
-        if len(terms_near[name].kept) > len(design.terms[name].kept) and len(keep) > rank:
-            raise TableError(
-                f"Rounding error hides whether the term {name!r} adds anything, because its "
-                "values lie far from zero. Use center() or poly(), as in poly(year, 4)."
-            )
+    blocks = [
+        term(moved) if name in suspects else term(moved)[:, term.kept]
+        for name, term in design.terms.items()
+    ]
+    near = np.nan_to_num(np.hstack(blocks), posinf=0, neginf=0)
+    if len(decompose(near, "Intercept" in design.terms).keep) > rank:
+        raise TableError(
+            f"Rounding error hides whether the term {' or '.join(map(repr, suspects))} adds "
+            "anything, because its values lie far from zero. Use center() or poly(), as in "
+            "poly(year, 4)."
+        )
 
 
 def _distinct(names: Iterable[str]) -> list[str]:

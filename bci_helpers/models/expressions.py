@@ -100,6 +100,8 @@ def compute(node: ast.expr, states: dict, rows: pd.DataFrame) -> Any:
             inputs, options = [*map(value, arguments)], {x.arg: value(x.value) for x in keywords}
             if any(isinstance(x, str | pd.Categorical) for x in [*inputs, *options.values()]):
                 raise ValueError(f"{ast.unparse(name)} needs numbers")
+            if isinstance(function, np.ufunc) and len(inputs) + len(options) > function.nin:
+                raise ValueError("it has too many arguments")  # NumPy would write into the last
             return function(*inputs, **options)
     raise ValueError(f"{ast.unparse(node)} has no meaning there")
 
@@ -142,12 +144,11 @@ def changes_scale(node: ast.AST) -> bool:
             return False
         case ast.Call(name) if ast.unparse(name).removeprefix("np.") not in KEEP_UNITS:
             return True
-        case ast.BinOp(left, ast.Pow()) if columns_in(ast.unparse(node)):
-            return True
-        case ast.BinOp(left, ast.Div()) if not columns_in(ast.unparse(left)):
-            return True
-        case ast.BinOp(left, ast.Mult(), right) if ast.dump(left) == ast.dump(right):
-            return True
+        case ast.BinOp(left, sign, right):
+            first, second = (set(columns_in(ast.unparse(side))) for side in (left, right))
+            nonlinear = {ast.Pow: first | second, ast.Mult: first & second, ast.Div: not first}
+            if nonlinear.get(type(sign)):  # as in y ** 2, y * y and 1 / y
+                return True
     return any(map(changes_scale, ast.iter_child_nodes(node)))
 
 

@@ -31,7 +31,7 @@ class Factor:
         return len(self.labels)
 
     def __call__(self, frame: pd.DataFrame) -> Array:
-        return np.asarray(self.source(frame), float).reshape(len(frame), self.width)
+        return np.asarray(self.source(frame)).reshape(len(frame), self.width)
 
 
 def tagged(name: str, tags: Sequence) -> list[str]:
@@ -53,8 +53,8 @@ def product(*factors: Factor) -> Factor:
 
 
 def _multiply(factors: Sequence[Factor], frame: pd.DataFrame) -> Array:
-    block = np.ones((len(frame), 1))
-    for factor in factors:
+    block = factors[0](frame) if factors else np.ones((len(frame), 1))
+    for factor in factors[1:]:
         products = block[:, :, None] * factor(frame)[:, None, :]
         block = products.reshape(len(frame), block.shape[1] * factor.width)
     return block
@@ -114,9 +114,10 @@ def _look_up(
     """Give each row the contrasts of its level."""
     values = source(frame)
     codes = levels.get_indexer(values)
-    if unknown := values[codes < 0].tolist():
+    if (codes < 0).any():
+        unknown = values[codes < 0].tolist()
         raise TableError(f"The fitted rows have no level {unknown[0]!r} of {name!r}.")
-    return contrasts[codes]
+    return contrasts.take(codes, axis=0)
 
 
 def _broken_line(name: Hashable, df: int, state: dict, frame: pd.DataFrame) -> Array:

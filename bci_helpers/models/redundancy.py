@@ -18,6 +18,7 @@ class Decomposition(NamedTuple):
     keep: Array  # the positions of X's columns
     triangle: Array  # R
     null_space: Array  # all columns × redundant ones: combinations that are zero in every row
+    rounding: Array  # the error to expect in each of those combinations
 
 
 def decompose(matrix: Array, intercept: bool = True) -> Decomposition:
@@ -39,7 +40,9 @@ def decompose(matrix: Array, intercept: bool = True) -> Decomposition:
                 continue
         keep.append(position)
     triangle = np.sign(np.diag(triangle))[:, None] * triangle[: len(keep)]
-    return Decomposition(np.array(keep, int), triangle, np.delete(null_space, keep, axis=1))
+    null_space = np.delete(null_space, keep, axis=1)
+    rounding = DOUBLE_ROUNDING * sizes @ abs(null_space)
+    return Decomposition(np.array(keep, int), triangle, null_space, rounding)
 
 
 def independent_columns(matrix: Array, intercept: bool = True) -> tuple[Array, Array]:
@@ -84,6 +87,8 @@ def _is_rounding(residual: float, parts: Array, matrix: Array, columns: list[int
     """
     if residual <= DOUBLE_ROUNDING * parts.sum():
         return True
+    if residual > SINGLE_ROUNDING * parts.sum():
+        return False
     single = [_was_float32(matrix[:, column]) for column in columns]
     # The square of a far-off number is explained by large parts that cancel. A copy is not.
     could_be_a_copy = single[-1] or parts.sum() < 3 * parts[-1]

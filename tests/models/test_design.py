@@ -13,6 +13,7 @@ from bci_helpers.core.tables import clean_table
 from bci_helpers.errors import TableError
 from bci_helpers.models.problem import column_problem, curved, read_problem
 from bci_helpers.models.redundancy import independent_columns, invert
+from bci_helpers.models.rows import read_rows
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +47,65 @@ def test_new_rows_that_cannot_be_coded_are_named(data):
         problem.recode(data.assign(g="d"))
     with pytest.raises(TableError, match=r"'log\(year\)' is missing or infinite"):
         problem.design.fixed(problem.data.assign(year=-1.0))
+
+
+@pytest.mark.parametrize("term", ["g", "C(g, Sum)", "(1 | g)", "I(g == 'a')", "C(year)"])
+def test_an_unknown_level_is_refused_by_name(data, term):
+    problem = read_problem(f"y ~ {term}", data)
+    with pytest.raises(TableError, match=r"Unknown value of ('g': 'd'|'year': 1999)"):
+        problem.recode(data.assign(g="d", year=1999))
+
+
+@pytest.mark.parametrize("rows", [np.array([7, 3, 3, 140]), np.arange(150) % 4 == 0])
+def test_some_rows_of_a_problem_keep_its_coding(data, rows):
+    table = data.assign(w=1 + np.arange(150), time=200 - np.arange(150)).set_axis(range(150, 0, -1))
+    problem = read_problem("y ~ t * scale(x) + g", table, weights="w", exposure="time")
+    some, expected = problem.take(rows), table.iloc[rows]
+    pd.testing.assert_frame_equal(some.table, expected)
+    assert some.data.index.equals(pd.RangeIndex(len(expected)))
+    np.testing.assert_array_equal(
+        np.transpose([some.y, some.weights, some.exposure]), expected[["y", "w", "time"]]
+    )
+    scaled = (expected["x"] - data["x"].mean()) / data["x"].std(ddof=0)
+    np.testing.assert_allclose(some.design.fixed(some.data)[:, 2], scaled)
+
+
+def test_rows_with_no_exposure_are_not_fitted(data):
+    cleaned = clean_table(data, ["t", "g"])
+    idle = ((data["g"] == "b") & (data["t"] == 1)).to_numpy()
+    options = {"response": "y", "treatment": "t", "crossed": ["g"]}
+    problem = column_problem(cleaned, ["g"], y=data["b"] & ~idle, exposure=~idle, **options)
+    assert problem.observed.all()
+    np.testing.assert_array_equal(problem.fitted, ~idle)
+    np.testing.assert_array_equal(read_rows(problem)[0].index, np.flatnonzero(~idle))
+    marked = problem.design.inestimable(cleaned.assign(t=1.0))
+    np.testing.assert_array_equal(marked, data["g"] == "b")
+
+
+def test_a_term_is_found_however_it_is_spaced(data):
+    table = data.assign(**{"a b": data["x"].abs(), "ab": data["x"] ** 3})
+    design = read_problem("y ~ I(x**2) + `a b` + ab + (t | g)", table).design
+    names = map(design.term_name, ["I(x**2)", "I( x ** 2 )", "t | g", "a b", "ab", "sigma"])
+    assert list(names) == ["I(x ** 2)", "I(x ** 2)", "t|g", "a b", "ab", "sigma"]
+
+
+@pytest.mark.parametrize("rows", [4, 40])
+@pytest.mark.parametrize("intercept", [False, True])
+def test_the_columns_kept_are_those_that_raise_the_rank(rows, intercept):
+    rng = np.random.default_rng(0)
+    a, b, c, d, e = rng.normal(size=(5, rows))
+    first = np.full(rows, float(intercept))
+    matrix = np.column_stack([first, a, 3 * a, b, 0 * a, a - b, c, first, d, e, c + e])
+    ranks = [0, *(np.linalg.matrix_rank(matrix[:, :stop]) for stop in range(1, 12))]
+    keep, triangle = independent_columns(matrix, intercept)
+    np.testing.assert_array_equal(keep, np.flatnonzero(np.diff(ranks)))
+    cholesky = np.linalg.cholesky(matrix[:, keep].T @ matrix[:, keep] / rows, upper=True)
+    np.testing.assert_allclose(triangle, cholesky, atol=1e-10)
+
+
+def test_a_response_that_is_never_known_is_refused(data):
+    with pytest.raises(TableError, match="missing in every row"):
+        read_problem("log(y) ~ t", data.assign(y=np.nan), gaps=True)
 
 
 def test_small_integers_do_not_overflow(data):

@@ -47,7 +47,8 @@ def predict(formula, table, rows):
     return problem.design.fixed(problem.recode(rows)) @ beta
 
 
-PIECES = ["t", "C(t)", "g", "arm", "x", "center(z)", "np.log(z)", "I(x ** 2)", "C(g, Sum)"]
+PIECES = ["t", "C(t)", "g", "arm", "smoker", "C(g, Sum)"]
+PIECES += ["x", "center(z)", "np.log(z)", "I(x ** 2)"]
 SUMS = st.recursive(
     st.sampled_from(PIECES),
     lambda inner: st.builds("({} {} {})".format, inner, st.sampled_from("++*:/"), inner),
@@ -80,6 +81,7 @@ def test_predictions_agree_with_statsmodels(start, terms, seed, rows):
         "t * (x + g)",
         "0 + g + arm + x",
         "g:x",
+        "smoker:x",
         "C(t) * grade + C(site)",
         "(x + z + g) ** 2 - x:z",
         "bs(x,df=5) + t:poly(z, 2) + bs(z, df=3, degree=1)",
@@ -182,6 +184,13 @@ def test_terms_that_bambi_would_name_alike_are_both_kept():
         ("y ~ np.save(x)", "unknown function"),
         ("y ~ I(x - np.mean(x))", r"'I\(x - np.mean\(x\)\)'.*unknown function, np.mean"),
         ("y ~ np.maximum(x, z, t)", r"Cannot compute the term 'np.maximum\(x, z, t\)'"),
+        ("y ~ np.maximum(x, z, I(t + 1))", "too many arguments"),
+        ("y ~ np.where(x > -9)", "a value for each row"),
+        ("y ~ np.where(x > 0, '1', '2')", "needs numbers"),
+        ("y ~ I(x @ z)", "has no meaning"),
+        ("y ~ C(g, Helmert)", r"write C\(g\), C\(g, Sum\)"),
+        ("y ~ C(g, Treatment('d'))", "Unknown value of 'g'"),
+        ("y ~ bs(x, df=4, lower_bound=0)", "lower_bound"),
         ("y ~ log(x)", r"'log\(x\)' is missing or infinite"),
         ("log(x) ~ t", r"'log\(x\)' is missing or infinite"),
         ("y ~ offset(x)", "exposure= in place of offset"),
@@ -221,6 +230,7 @@ def test_a_change_score_may_adjust_for_its_baseline():
 def test_a_transformed_response_is_marked(transformed):
     plain = ["y", "I(y > 1)", "I(y / 1000)", "I(y - x)", "I(log(y) > 0)", "minimum(y, 2)"]
     others = ["np.log(y)", "sqrt(y)", "center(y)", "scale(y)", "I(y**2)", "I(1/y)", "I(2*log(y))"]
+    others += ["I(y * (y + 1))"]
     for response in others if transformed else plain:
         assert read_problem(f"{response} ~ t", TABLE).transformed is transformed, response
 
@@ -265,7 +275,10 @@ def test_only_the_response_may_have_gaps(response):
 def bambi_model(formula, table=TABLE, **options):
     import bambi
 
-    return bambi.Model(formula, table, **options)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "For backward compatibility, 'str' dtypes")
+        warnings.filterwarnings("ignore", "invalid value")  # it scales priors by infinite bounds
+        return bambi.Model(formula, table, **options)
 
 
 @pytest.mark.parametrize(
@@ -274,6 +287,7 @@ def bambi_model(formula, table=TABLE, **options):
         "t * g + scale(x) + bs(z, df=4) + I(2 * x)",
         "C(grade) + I(smoker == 'Yes') + I(grade > 'B'):x + (1 + t | site) + (1 | g:arm)",
         "0 + (1 | site)",
+        "C(grade) * x + (0 + g | C(site))",
     ],
 )
 def test_a_bambi_design_is_bambis_on_any_rows(terms):
