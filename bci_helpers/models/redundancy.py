@@ -24,7 +24,7 @@ class Decomposition(NamedTuple):
 def decompose(matrix: Array, intercept: bool = True) -> Decomposition:
     """Take a QR decomposition, deleting each column that the earlier ones explain."""
     width = matrix.shape[1]
-    basis, triangle = np.eye(width), _triangle(matrix, intercept)
+    basis, triangle = np.eye(width, order="F"), _triangle(matrix, intercept)
     sizes = np.linalg.norm(triangle, axis=0)
     keep: list[int] = []
     null_space = np.zeros((width, width))
@@ -36,7 +36,9 @@ def decompose(matrix: Array, intercept: bool = True) -> Decomposition:
             combination = np.append(slopes, -1)
             if _is_rounding(residual, abs(combination) * sizes[columns], matrix, columns):
                 null_space[columns, position] = combination
-                basis, triangle = qr_delete(basis, triangle, rank, which="col", overwrite_qr=True)
+                basis, triangle = qr_delete(
+                    basis, triangle, rank, which="col", overwrite_qr=True, check_finite=False
+                )
                 continue
         keep.append(position)
     triangle = np.sign(np.diag(triangle))[:, None] * triangle[: len(keep)]
