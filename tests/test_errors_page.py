@@ -6,10 +6,10 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+from bci_helpers.diagnostics import overlap
 
 import bci_helpers as bci
 from bci_helpers.core import limits
-from bci_helpers.diagnostics import overlap
 from bci_helpers.models import bart
 
 PAGE = (Path(__file__).parents[1] / "book/reference/errors.md").read_text("utf-8")

@@ -461,7 +461,11 @@ FAULTS = [
     (lambda d: d, {"by": "y"}, "both the outcome and the subgroup"),
     (lambda d: d.eval("t = c % 3"), {}, "name the control"),
     (lambda d: d.eval("t = c % 3"), {"control": 5}, "Unknown value of 't'"),
-    (lambda d: d, {"randomised": True, "propensity_model": "t ~ x"}, "cannot take propensity_model="),
+    (
+        lambda d: d,
+        {"randomised": True, "propensity_model": "t ~ x"},
+        "cannot take propensity_model=",
+    ),
 ]
 
 

@@ -68,7 +68,9 @@ def read_studies(
     check_size(len(table), len(names))
     factors = {}
     for outcome in outcomes:
-        tables.check_roles(names, treatment=treatment, outcome=outcome, exposure=exposure, time=time)
+        tables.check_roles(
+            names, treatment=treatment, outcome=outcome, exposure=exposure, time=time
+        )
         for name in tables.as_list(by):
             factors[name] = read_subgroups(table, name, treatment=treatment, outcome=outcome)
     read = [_read_outcome(tables.column(table, name), family, gaps) for name in outcomes]
@@ -135,7 +137,7 @@ def _own_order(studies: list[Study]) -> Array:
     """Sort the rows, so that the table's order cannot change a draw.
 
     They are sorted by their leverage, which no unit, name or order of the covariates can change.
-    Outcomes only break ties.
+    Predictions only break ties.
     """
     study = studies[0]
     candidates = [

@@ -27,11 +27,15 @@ class Moments(NamedTuple):
 def cross_fit(study: Study, estimand: Estimand, covariates: Sequence[Any]) -> tuple[Array, Array]:
     """Return each row's mean and log propensity score under each arm, by the stack's splines."""
     columns, weights = study.covariates[list(covariates)], study.weight.values
-    learnt = learn_propensities(columns, study.arm.values, weights=weights, folds=study.folds, quick=True)
+    learnt = learn_propensities(
+        columns, study.arm.values, weights=weights, folds=study.folds, quick=True
+    )
     return nuisances.learn_study(study, columns, quick=True).means, learnt.for_weights(estimand)
 
 
-def moments(study: Study, estimand: Estimand, group: int, means: Array, log_scores: Array) -> Moments:
+def moments(
+    study: Study, estimand: Estimand, group: int, means: Array, log_scores: Array
+) -> Moments:
     """Estimate the moments of one comparison in one subgroup."""
     arm, time = study.arm.values, nuisances.expected_time(study)
     residual = study.y - study.of_own_arm(means) * study.time

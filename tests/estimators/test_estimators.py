@@ -9,11 +9,11 @@ from scipy.special import expit
 
 import bci_helpers as bci
 from bci_helpers.core import blocks
-from bci_helpers.core.sample import Bootstrap, entropy
 from bci_helpers.core.question import Estimand
+from bci_helpers.core.sample import Bootstrap, entropy
 from bci_helpers.estimators import bootstrap
-from bci_helpers.estimators.inputs import read_fits
 from bci_helpers.estimators.correction import augmented as textbook
+from bci_helpers.estimators.inputs import read_fits
 from bci_helpers.estimators.refit import Resampler, fixed_design, refuse_swamped
 
 N = 300

@@ -13,9 +13,9 @@ from scipy.optimize import brentq
 from scipy.special import expit, ndtri, softmax
 
 import bci_helpers as bci
+from bci_helpers.designs.nuisances import expected_time
 from bci_helpers.estimators import tilting
 from bci_helpers.estimators.inputs import read_fits
-from bci_helpers.designs.nuisances import expected_time
 
 RIGHT, TRANSFORMS = "x1 + x2 + x3 + x4", "z1 + z2 + z3 + z4"
 ALGORITHMS = ["auto", "smc", "shift"]

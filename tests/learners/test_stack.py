@@ -12,7 +12,7 @@ from scipy.special import expit, softmax
 from threadpoolctl import threadpool_limits
 
 from bci_helpers.learners import splines, task
-from bci_helpers.learners.stack import FOLDS, learn_propensities, learn_outcome
+from bci_helpers.learners.stack import FOLDS, learn_outcome, learn_propensities
 
 
 def dealt(arm):
