@@ -1,13 +1,18 @@
 """Plots of an effect along a dose or over time."""
 
 from collections.abc import Mapping
+from itertools import cycle
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
 
+from bci_helpers import curves
+from bci_helpers.core.blocks import Array
 from bci_helpers.plot.style import COLOURS, axes, literal
-from bci_helpers.result import Result, require_one
+from bci_helpers.result import Result
 
 
 def dose_response(curve: Mapping[Any, Result], *, ax: Axes | None = None) -> Axes:
@@ -20,39 +25,69 @@ def dose_response(curve: Mapping[Any, Result], *, ax: Axes | None = None) -> Axe
     ax, first = axes(ax), next(iter(curve.values()))
     reference = next(iter(first.arm_summaries))
     subgroups: dict[Any, dict[float, tuple[float, ...]]] = {}
-    for key, effect in curve.items():
-        points = subgroups.setdefault(effect.subset, {reference: (effect.null,) * 3})
-        points[key[0] if isinstance(key, tuple) else key] = effect.mean, *effect.interval()
+    several = len({effect.outcome for effect in curve.values()}) > 1
+    for effect in curve.values():
+        name = ", ".join(filter(None, [str(effect.outcome) * several, effect.subset]))
+        points = subgroups.setdefault(name, {reference: (effect.null,) * 3})
+        points[[*effect.arm_summaries][-1]] = effect.headline, *effect.interval()
     colours = list(COLOURS.values())
     for number, (subset, points) in enumerate(subgroups.items()):
         doses, colour = sorted(points), colours[number % len(colours)]
         mean, lower, upper = np.transpose([points[dose] for dose in doses])
-        ax.plot(doses, mean, "o-", color=colour, markersize=4, label=subset and literal(subset))
+        ax.plot(doses, mean, "o-", color=colour, markersize=4, label=literal(subset))
         ax.fill_between(doses, lower, upper, color=colour, alpha=0.2, linewidth=0)
     ax.axhline(first.null, color=COLOURS["grey"], linestyle=":", linewidth=1)
     contrast = first.contrast.replace("_", " ")
     ax.set_xlabel(literal(first.treatment))
-    ax.set_ylabel(literal(f"{first.outcome}: {contrast} against {reference:g}"))
+    ax.set_ylabel(
+        literal(f"{'Effect' if several else first.outcome}: {contrast} against {reference:g}")
+    )
     if len(subgroups) > 1:
         ax.legend()
     return ax
 
 
-def survival(effect: Result, *, ax: Axes | None = None) -> Axes:
-    """Draw the two arms' adjusted survival curves, with pointwise 95% bands.
+def survival(effect: Result | Mapping[Any, Result], *, ax: Axes | None = None) -> Axes:
+    """Draw the arms' adjusted survival curves, with pointwise 95% bands and the numbers at risk.
 
-    ``effect`` comes from `bci_helpers.estimate` with ``time=`` and ``horizon=``.
+    ``effect`` comes from `bci_helpers.estimate` with ``time=`` and ``horizon=``. It may be the
+    mapping that three or more arms, or ``by=``, give.
     """
-    require_one(effect)
-    table, ax = effect.survival(), axes(ax)
-    arms = table.groupby("arm", sort=False)
-    for (arm, curve), colour in zip(arms, (COLOURS["orange"], COLOURS["blue"]), strict=True):
-        time, name = curve["time"], literal(f"{effect.treatment} = {arm}")
-        ax.plot(time, curve["mean"], color=colour, label=name)
-        ax.fill_between(time, curve["lower"], curve["upper"], color=colour, alpha=0.2, linewidth=0)
-    assert effect.source is not None and effect.source.study.follow_up is not None
-    study = effect.source.study
-    ax.set_xlabel(literal(effect.source.study.follow_up.name))
+    effects, ax = [*effect.values()] if isinstance(effect, Mapping) else [effect], axes(ax)
+    lines: dict[str, tuple[pd.DataFrame, Array]] = {}  # each curve, and its rows' times
+    for each in effects:
+        table, source = curves.survival(each, 0.95), curves.fitted_study(each, "survival")
+        study = source.study
+        assert study.follow_up is not None
+        for arm in 0, source.arm:
+            label = study.arm.labels[arm]
+            rows = (study.arm.values == arm) & (study.group.values == source.group)
+            name = ", ".join(
+                filter(None, [f"{each.treatment} = {label}", study.subgroup(source.group)])
+            )
+            if name in lines and each.estimand == "att":  # each ATT has a population of its own
+                name += f", as in {study.arm.labels[source.arm]}"
+            lines[name] = table[table["arm"] == label], study.follow_up.values[rows]
+    ticks = [x for x in MaxNLocator(6).tick_values(0, study.horizon) if 0 <= x <= study.horizon]
+    palette = ["orange", "blue", "green", "purple", "red", "sky", "grey"]
+    for row, ((name, (curve, times)), hue) in enumerate(
+        zip(lines.items(), cycle(palette), strict=False)
+    ):
+        colour = COLOURS[hue]
+        ax.plot(curve["time"], curve["mean"], color=colour, label=literal(name))
+        ax.fill_between(
+            curve["time"], curve["lower"], curve["upper"], color=colour, alpha=0.2, lw=0
+        )
+        for tick in ticks:
+            _below(ax, f"{np.sum(times >= tick):,}", tick, row + 1, color=colour, ha="center")
+    _below(ax, "Number at risk", 0, 0, ha="center")
+    ax.set(xticks=ticks, xlabel=literal(study.follow_up.name))
     ax.set_ylabel(literal(f"Share free of {study.outcome.name}"))
     ax.legend()
     return ax
+
+
+def _below(ax: Axes, text: str, x: float, row: int, **style: Any) -> None:
+    """Write in one of the rows of a table under the horizontal axis."""
+    where: dict[str, Any] = {"xycoords": ("data", "axes fraction"), "textcoords": "offset points"}
+    ax.annotate(text, (x, 0), (0, -44 - 13 * row), fontsize="small", **where, **style)

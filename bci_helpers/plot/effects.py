@@ -47,7 +47,7 @@ def posterior(
     colour: str = "blue",
     ax: Axes | None = None,
 ) -> Axes:
-    """Draw a density above its mean and its 50% and 95% intervals.
+    """Draw a density above its mean (a ratio's median) and its 50% and 95% intervals.
 
     Parameters
     ----------
@@ -96,7 +96,7 @@ def forest(
     Parameters
     ----------
     effects : mapping of label to Effect or draws
-        As for `compare`. Ratios get a log axis.
+        As for `compare`. Ratios get a log axis, a line at 1, and their median in place of the mean.
     truth : float, optional
         A reference value, drawn as a dashed line and called ``truth_name``.
     label : str, optional
@@ -112,10 +112,14 @@ def forest(
             truth, 1.01, literal(truth_name), color=COLOURS["red"], ha="center", transform=above
         )
     labels = {getattr(effect, "label", "Effect") for effect in effects.values()}
-    ax.set_yticks(range(len(effects)), [literal(name) for name in effects])
+    ax.set_yticks(
+        range(len(effects)),
+        [literal(", ".join(map(str, x)) if isinstance(x, tuple) else x) for x in effects],
+    )
     ax.set_xlabel(literal(label or (labels.pop() if len(labels) == 1 else "Effect")))
     if all(map(_is_ratio, effects.values())):
         ratio_axis(ax)
+        ax.axvline(1, color=COLOURS["grey"], linestyle=":", linewidth=1)
     else:
         ax.locator_params(axis="x", nbins=5)
     ax.set_ylim(len(effects) - 0.5, -0.5)
@@ -167,7 +171,7 @@ def _density(effect: Result | Array) -> tuple[Array, Array]:
 def _intervals(ax: Axes, effect: Result | Array, height: float, colour: str) -> None:
     for level, width in ((0.95, 1.3), (0.5, 4)):
         if isinstance(effect, Result):
-            ends, mean = effect.interval(level), effect.mean
+            ends, mean = effect.interval(level), effect.headline
         else:
             ends, mean = (
                 tuple(np.quantile(effect, [0.5 - level / 2, 0.5 + level / 2])),

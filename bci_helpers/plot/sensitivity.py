@@ -40,11 +40,11 @@ def contour(
     marks = pd.DataFrame(columns=["cf_d", "cf_y"]) if benchmarks is None else benchmarks
     points = marks[["cf_d", "cf_y"]].to_numpy(float)
     if limit is None:
-        gap = np.log(effect.mean / threshold) if effect.null else effect.mean - threshold
+        gap = np.log(effect.headline / threshold) if effect.null else effect.headline - threshold
         reach = 1.6 * confounding.robustness_value(gap)
         limit = float(np.clip(1.2 * points[points < 1].max(initial=reach / 1.2), 0.01, 0.99))
     grid = limit * np.linspace(0, 1, 150) ** 2  # finest near the axes, where the lines bend
-    towards = -1 if effect.mean > threshold else 1
+    towards = -1 if effect.headline > threshold else 1
     shift = towards * confounding.bound(grid[:, None], grid)
 
     def shifted(value: float) -> np.ndarray:
@@ -54,7 +54,7 @@ def contour(
     lines = ax.contour(
         grid,
         grid,
-        shifted(effect.mean),
+        shifted(effect.headline),
         locator=levels,
         colors="0.7",
         linewidths=0.8,
@@ -62,7 +62,10 @@ def contour(
     )
     ax.clabel(lines, fmt="%g", fontsize="small", colors=[COLOURS["grey"]])
     nearer_end = effect.interval()[towards > 0]
-    for name, start, style in (("Estimate", effect.mean, "-"), ("95% interval", nearer_end, "--")):
+    for name, start, style in (
+        ("Estimate", effect.headline, "-"),
+        ("95% interval", nearer_end, "--"),
+    ):
         if shifted(start).min() < threshold < shifted(start).max():
             ax.contour(
                 grid, grid, shifted(start), [threshold], colors=COLOURS["red"], linestyles=style
