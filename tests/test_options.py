@@ -247,7 +247,7 @@ def test_every_option_at_once_finds_the_truth(method):
     assert list(effects) == [(arm, group) for arm in (1, 2) for group in "pqr"]
     for (arm, group), effect in effects.items():
         assert abs(effect.mean - arm * (1 + "pqr".index(group))) < 4 * effect.sd < 1
-    assert "Imputed 10 times" in words(effect) and "30 clusters of c" in words(effect)
+    assert "Imputed 5 times" in words(effect) and "30 clusters of c" in words(effect)
 
 
 @each_method
