@@ -157,7 +157,11 @@ def _log_likelihood(
 ) -> Array:
     """Return missing rows × donors: the response's quasi-likelihood, had the row that value."""
     table = np.concatenate(trials[..., : task.columns.shape[1]])
-    by_fold = stack_blocks(lambda rows: sum(f(table[rows]) for f in fit.parts), len(table), DONORS)
+
+    def predict(block: slice) -> Array:
+        return np.sum([part(table[block]) for part in fit.parts], axis=0)
+
+    by_fold = stack_blocks(predict, len(table), DONORS)
     # A fold's model strays from the folds' average by half a standard error. Twice that stands
     # for a draw of the parameters, without which the imputations would agree too well.
     eta = (2 * by_fold[:, sweep % FOLDS] - by_fold.mean(axis=1)).reshape(len(missing), -1)
