@@ -1,21 +1,21 @@
-"""`difference_in_differences`: from a long table to effects on the treated."""
+"""`difference_in_differences`: from a long table to effects on the treated, and their report."""
 
 import zlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from bci_helpers.core.blocks import Array
+from bci_helpers.core.bootstrap import Bootstrap
 from bci_helpers.core.limits import check_draws
 from bci_helpers.core.seeds import entropy
 from bci_helpers.effect import Effect
 from bci_helpers.errors import choose
-from bci_helpers.panels.averages import Averages, combine, draw
-from bci_helpers.panels.cohorts import find_matches, fit_matches
-from bci_helpers.panels.notes import NOISELESS, describe
-from bci_helpers.panels.table import Panel, read_panel
+from bci_helpers.panels.design import Averages, average_effects, find_matches
+from bci_helpers.panels.table import Panel, period_name, read_panel
 from bci_helpers.result import summarise
 
 METHODS = {
@@ -59,8 +59,8 @@ def difference_in_differences(
     outcome, unit : str
         The outcome, and the label of the person, firm or place that is followed.
     time : str
-        Numbers, dates, an ordered category, or text such as ``"Q1 2020"``, ``"Jan 2020"`` or
-        ``"wave10"``. Text whose order is in doubt is refused.
+        Numbers (202411 may be a month), dates, an ordered category, or text such as ``"Q1 2020"``,
+        ``"Jan 2020"`` or ``"wave10"``. Text whose order is in doubt is refused.
     covariates : list of str
         Columns given which trends are parallel. They enter both models linearly. One that changes
         over time is taken from the cohort's last untreated period.
@@ -82,7 +82,7 @@ def difference_in_differences(
         The value of ``treatment`` that means treated, unless it is 0/1 or yes/no.
     cluster, weights : str, optional
         Groups of units that share shocks or were treated together, and sampling weights. Neither
-        may change over time.
+        may change over time. A unit whose weight is zero is left out before anything is checked.
     draws, seed : int, optional
         The number of draws, and their seed.
 
@@ -103,10 +103,12 @@ def difference_in_differences(
     -----
     The draws are a quasi-posterior. They come from one set of Bayesian bootstrap weights over
     units, which reaches the models and the tilt through each unit's influence, without refitting.
-    An effect on fewer than five treated units is for those very units, and takes them to be as
-    noisy as the comparison units, or as their own spread if that is larger. Such intervals, and
-    differences that involve them, tend to be a little too long. A cohort with fewer than three
-    units for each coefficient gets no propensity model. The report states both.
+    A cohort with fewer than three units for each coefficient gets no propensity model.
+
+    An effect on fewer than five treated units or clusters is for those very ones. Their noise is
+    judged from comparison units of the same size or weight (Ferman and Pinto, 2019), and more and
+    more from their own earlier periods and spread as these grow in number. With a rare event, the
+    interval allows for half an event that the comparison units happened not to have.
 
     Examples
     --------
@@ -129,53 +131,62 @@ def difference_in_differences(
     prior = _read_drift(drift)
     listed = [covariates] if isinstance(covariates, str) else covariates
     names = [] if listed is None else list(dict.fromkeys(listed))
-    roles = {"treatment": treatment, "outcome": outcome, "unit": unit, "time": time}
-    panel = read_panel(data, names, **roles, treated=treated, cluster=cluster, weights=weights)
+    panel = read_panel(data, names, treatment, outcome, unit, time, treated, cluster, weights)
     matches = find_matches(panel, comparison, placebos=by == "event_time")
-    averages = Averages.plan(panel, matches, by)
-    keys = averages.keys.tolist()
-    subsets = [_subset(panel, by, key) for key in keys]
     seeds = entropy(np.random.default_rng(seed), "difference_in_differences")
 
-    def run(method: str) -> list[Effect]:
-        rng, record = np.random.default_rng(seeds), list[dict[str, Any]]()
-        errors = combine(panel, averages, fit_matches(panel, matches, method, record))
-        values = draw(averages, errors, draws, rng)
-        noiseless = values.std(axis=0).min() <= 1e-12 * np.ptp(panel.y)
+    def run(method: str) -> dict[Any, Effect]:
+        averages, rng = average_effects(panel, matches, by, method), np.random.default_rng(seeds)
+        values = _draw(averages, draws, rng)
         if prior is not None:
             values -= np.outer(rng.normal(*prior, draws), averages.elapsed.clip(0))
 
-        cohorts, joint = pd.DataFrame(record), zlib.crc32(values.tobytes())
-        notes = describe(panel, averages, cohorts, names, comparison, prior, subsets)
-        notes["Caution"] = (notes["Caution"] + NOISELESS * bool(noiseless)).strip()
-        used = method if cohorts["propensity"].any() else "g_computation"
+        keys = averages.keys.tolist()
+        if by == "cohort":
+            keys = [panel.periods[key] for key in keys]
+        subsets = [_subset(by, key) for key in keys]
+        used = method if averages.cohorts["propensity"].any() else "g_computation"
         name = METHODS[used] if names else "difference in differences"
+        notes = _notes(panel, averages, names, comparison, prior, subsets)
         notes["Method"] = f"{name}, with the Bayesian bootstrap (quasi-posterior)"
-        return [
-            Effect(
-                **summarise(values[:, position].copy()),
+        joint = zlib.crc32(values.tobytes())
+        return {
+            key: Effect(
+                **summarise(values[:, k].copy()),
                 estimand="att",
                 contrast="difference",
-                averages_over="sample" if averages.few[position] else "population",
+                averages_over="sample" if averages.few[k] else "population",
                 method=name,
                 kind="quasi-posterior",
                 treatment=str(treatment),
                 outcome=str(outcome),
                 exposure=None,
                 rows=panel.y.size,
-                subset=subset or None,
-                diagnostics={"cohorts": cohorts, "treated": float(averages.treated[position])},
+                subset=subsets[k],
+                diagnostics={"cohorts": averages.cohorts, "treated": float(averages.treated[k])},
                 notes=notes,
                 joint=joint,
             )
-            for position, subset in enumerate(subsets)
-        ]
+            for k, key in enumerate(keys)
+        }
 
     effects = run(method)
-    if method == "entropic_tilting":
-        effects = list(map(_beside_untilted, effects, run("g_computation")))
-    labels = [panel.periods.labels[key] for key in keys] if by == "cohort" else keys
-    return effects[0] if by is None else dict(zip(labels, effects, strict=True))
+    if method == "entropic_tilting":  # for `plot.tilt`. In closed form, it takes a single step.
+        for key, untilted in run("g_computation").items():
+            path = pd.DataFrame({"effect": [untilted.mean, effects[key].mean]})
+            diagnostics = {**effects[key].diagnostics, "untilted": untilted, "path": path}
+            effects[key] = replace(effects[key], diagnostics=diagnostics)
+    return effects if by else effects[0]
+
+
+def _draw(averages: Averages, draws: int, rng: np.random.Generator) -> Array:
+    """Return draws × averages: bootstrap and extra noise, stretched as a normal is to a t."""
+    estimate, influence, extra, df = averages[:4]
+    bootstrap = Bootstrap.over(np.arange(len(influence)), rng)
+    totals = np.transpose([np.bincount(bootstrap.unit, column) for column in influence.T])
+    noise = bootstrap.sum_units(totals, draws) + rng.standard_normal((draws, len(extra))) @ extra
+    noise *= np.sqrt(df / np.sort(rng.chisquare(df, noise.shape), axis=0))[rng.permutation(draws)]
+    return estimate + noise - noise.mean(axis=0)
 
 
 def _read_drift(drift: Any) -> tuple[float, float] | None:
@@ -192,13 +203,91 @@ def _read_drift(drift: Any) -> tuple[float, float] | None:
     return float(pair[0]), float(pair[1])
 
 
-def _subset(panel: Panel, by: str | None, key: int) -> str:
+def _subset(by: str | None, key: Any) -> str | None:
     if by == "event_time":
         return f"event time = {key}" + " (a placebo)" * (key < 0)
-    return f"cohort = {panel.periods.name(key)}" if by else ""
+    return by and f"cohort = {period_name(key)}"
 
 
-def _beside_untilted(tilted: Effect, untilted: Effect) -> Effect:
-    """Add what `plot.tilt` draws. In closed form, the tilt takes a single step."""
-    path = pd.DataFrame({"effect": [untilted.mean, tilted.mean]})
-    return replace(tilted, diagnostics={**tilted.diagnostics, "untilted": untilted, "path": path})
+def _notes(
+    panel: Panel,
+    averages: Averages,
+    covariates: list[Hashable],
+    comparison: str,
+    drift: tuple[float, float] | None,
+    subsets: list[Any],
+) -> dict[str, str]:
+    """Return lines that hold for all of one call's effects, and so for their differences too."""
+    periods = [period_name(label) for label in panel.periods]
+    design = (
+        f"{len(panel.y):,} units in {len(periods):,} periods, {periods[0]} to {periods[-1]}, with "
+        f"{np.sum(panel.start < len(periods)):,} treated from "
+        f"{_names([periods[start] for start in panel.covariates])}. Changes from the last "
+        f"untreated period are compared with those of the {comparison.replace('_', '-')} units."
+    )
+    if panel.clustered_by is not None:
+        count = len(averages.influence)
+        design += f" The interval allows for {count:,} clusters of {panel.clustered_by}."
+    if panel.weighted_by is not None:
+        design += f" Units are weighted by {panel.weighted_by}."
+
+    models = overlap = alike = but = ""
+    if covariates:
+        alike = " with the same covariates"
+        models = f"A linear regression of the comparison units' changes on {_names(covariates)}."
+    if averages.cohorts["propensity"].any():
+        models += " A logistic regression of the treatment on the same."
+        worst = averages.cohorts.loc[averages.cohorts["ess"].idxmin()]
+        overlap = (
+            f"Weighted, the {worst['comparison']:,} comparison units count as {worst['ess']:,.0f} "
+            f"for the cohort of {worst['cohort']}, and no cohort has fewer."
+        )
+    if panel.varying:
+        models += (
+            f" Values of {_names(panel.varying)} are those of a cohort's last untreated period."
+        )
+    if drift is not None:
+        but = (
+            f", but for a steady drift with mean {drift[0]:g} and SD {drift[1]:g} a period, which "
+            "has been subtracted from the effects and not from any placebos"
+        )
+    return {
+        "Design": design,
+        "Models": models,
+        "Overlap": overlap,
+        "Caution": " ".join(_cautions(panel, averages, periods, subsets)),
+        "Assumes": "Parallel trends: without treatment, the treated units' mean outcome would have "
+        f"changed as that of comparison units{alike} did{but}. Treatment has no effect before it "
+        "starts, or on other units.",
+    }
+
+
+def _cautions(
+    panel: Panel, averages: Averages, periods: list[str], subsets: list[Any]
+) -> Iterator[str]:
+    cohorts = averages.cohorts
+    if averages.few.any():
+        units = "units" if panel.clustered_by is None else "clusters"
+        which = f"For {_names(np.array(subsets)[averages.few])}, the" if subsets[0] else "The"
+        yield (
+            f"{which} treated {units} are few, or the changes too alike, so the interval is "
+            "for those very ones. Their noise is judged from comparison units of their size, and "
+            "from any earlier periods and spread of their own."
+        )
+    if small := list(cohorts["cohort"][cohorts["too_small"]].unique()):
+        yield (
+            f"Cohorts too small for a propensity model ({_names(small)}) rest on the regression "
+            "alone, so they are not doubly robust and their overlap is not checked."
+        )
+    if (last := max(cohorts["until"], key=periods.index)) != periods[-1]:
+        yield (
+            f"Periods after {last} are left out, with any cohort that starts in them, since too "
+            "few units are still untreated."
+        )
+    if not panel.even:
+        yield "The periods are unevenly spaced. Event time and drift count periods, not time."
+
+
+def _names(values: Any, most: int = 12) -> str:
+    more = f" and {len(values) - most:,} more" if len(values) > most else ""
+    return ", ".join(map(str, values[:most])) + more

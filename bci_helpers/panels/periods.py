@@ -2,77 +2,42 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
+from datetime import datetime
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from pandas.api.types import infer_dtype, is_numeric_dtype
+from scipy.stats import rankdata
 
 from bci_helpers.core import tables
 from bci_helpers.core.blocks import Array
 from bci_helpers.errors import TableError, listing
 
-UNEVEN = 1.5  # the longest step over the shortest; calendar months differ by much less
+UNEVEN = 1.5  # heuristic: the longest step over the shortest; months differ by much less
 BEFORE_AND_AFTER = {"before": 0, "pre": 0, "after": 1, "post": 1}
-NUMBERED = re.compile(r"(\D*[^\d.,+−-]|)(\d+)")  # wave10, but not t-1, which may count backwards
-QUARTERS = [
-    re.compile(r"q(?P<quarter>[1-4])\W*(?P<year>\d{4})"),
-    re.compile(r"(?P<year>\d{4})\W*q(?P<quarter>[1-4])"),
-]
-DATE_LAYOUTS = ["Y m", "m Y", "Y m d", "d m Y", "m d Y"]  # not "Jan 20": a year, or a day?
+NUMBERED = r"(\D*[^\d.,+−\s-]|) ?(\d+)"  # wave10, but not t-1, which may count backwards
+YEAR_AND_PART = r"(1[6-9]\d\d|2[01]\d\d)[ /-]*[hqmw]?(0?[1-9]|[1-5]\d)"  # 202411, 20241, 2024q1
+PARTS_OF_A_YEAR = [2, 4, 12, 52, 53]
+DATE_LAYOUTS = ["%Y %m", "%m %Y", "%Y %m %d", "%d %m %Y", "%m %d %Y"]  # "Jan 20" is in doubt
 
 
-class Periods(NamedTuple):
-    """A time column: each row's position among the periods, and the periods in order."""
-
-    codes: Array
-    labels: tuple[Any, ...]
-    even: bool  # whether they are equally spaced, as far as can be told
-
-    def name(self, position: int) -> str:
-        """Write a period for a reader, without the midnight that a date carries."""
-        return str(self.labels[position]).removesuffix(" 00:00:00")
-
-
-def read_periods(values: pd.Series) -> Periods:
-    """Read numbers, dates, an ordered category, or text whose order is beyond doubt."""
+def read_periods(values: pd.Series) -> tuple[Array, list[Any], bool]:
+    """Return each row's position among the periods, their labels, and if they are evenly spaced."""
     codes, written = pd.factorize(values, sort=tables.is_ordered(values))
-    labels = pd.Series([_tidy(label) for label in written.tolist()])
-    if count := np.append(labels.eq("").to_numpy(), True)[codes].sum():
-        raise TableError(
-            f"The time {values.name!r} is missing in {count:,} of the rows. Fill it in, or remove "
-            "them if they are totals or blank."
-        )
-    times = (_declared if tables.is_ordered(values) else _times)(labels, values.name)
+    if str(written.dtype).lower() == "float32":  # 0.1, and not 0.10000000149
+        written = written.to_numpy("float32").astype(str).astype(float)
+    labels = pd.Series([_tidy(label) for label in written.tolist()], name=values.name)
+    times = _declared(labels) if tables.is_ordered(values) else _times(labels)
     distinct, first, position = np.unique(times, return_index=True, return_inverse=True)
     if len(distinct) < 2:
         raise TableError(
             f"Column {values.name!r} holds one period, and a change needs two. The table must be "
             "long, with a row for each unit in each period (see pandas.melt)."
         )
-    return Periods(position[codes], tuple(labels[first].tolist()), _unevenness(times) < UNEVEN)
-
-
-def _unevenness(times: Array) -> float:
-    steps = np.diff(np.unique(times))
-    return float(steps.max() / steps.min()) if steps.size else 1.0
-
-
-def _declared(labels: pd.Series, name: Any) -> Array:
-    """Follow an ordered category, unless its order is only pandas' default, the alphabet's."""
-    try:
-        times = _times(labels, name)
-    except TableError:
-        return np.arange(len(labels))
-    if (np.diff(times) > 0).all():
-        return times
-    if labels.is_monotonic_increasing:
-        raise TableError(
-            f"The periods in {name!r} are a category in alphabetical order ({listing(labels, 4)}), "
-            "which is not their order in time. Use .astype(str), or list the categories in order."
-        )
-    return np.arange(len(labels))
+    return position[codes], labels[first].tolist(), _unevenness(times) < UNEVEN
 
 
 def _tidy(label: Any) -> Any:
@@ -81,51 +46,69 @@ def _tidy(label: Any) -> Any:
     return " ".join(label.split()) if isinstance(label, str) else label
 
 
-def _times(labels: pd.Series, name: Any) -> Array:
-    """Place each label on a number line."""
-    if is_numeric_dtype(labels):
-        return tables.read_numbers(labels.rename(name), "time")
-    kind = infer_dtype(labels)
-    if kind.startswith("date"):
-        return pd.to_datetime(labels, utc=True).astype("int64").to_numpy()
-    if kind.startswith(("period", "timedelta")):
-        return labels.astype("int64").to_numpy()
+def _unevenness(times: Any) -> float:
+    steps = np.diff(np.unique(times))
+    return steps.max() / steps.min() if steps.size else 1.0
 
-    readings = list(_readings(labels.astype(str)))
-    orders = {tuple(np.unique(times, return_inverse=True)[1]) for times in readings}
+
+def _declared(labels: pd.Series) -> Any:
+    """Follow an ordered category, unless its order is only pandas' default, the alphabet's."""
+    try:
+        times = _times(labels)
+    except TableError:
+        return labels.index
+    if min(np.diff(times), default=1) > 0:
+        return times
+    if labels.is_monotonic_increasing:
+        raise TableError(
+            f"The periods in {labels.name!r} are a category in alphabetical order "
+            f"({listing(labels, 4)}), which is not their order in time. Use .astype(str), or list "
+            "the categories in order."
+        )
+    return labels.index
+
+
+def _times(labels: pd.Series) -> Any:
+    """Place the labels on a number line, if every way of reading them gives the same order."""
+    readings = list(_readings(labels))
+    orders = {tuple(rankdata(times)) for times in readings}
     if len(orders) == 1:
         return min(readings, key=_unevenness)
     problem = "can be read in more than one order" if orders else "have no order that is certain"
     raise TableError(
-        f"The periods in {name!r} ({listing(labels, 4)}) {problem}. Convert them with "
+        f"The periods in {labels.name!r} ({listing(labels, 4)}) {problem}. Convert them with "
         "pandas.to_datetime(..., format=...), number them, or state their order with "
         "pandas.Categorical(..., categories=[...], ordered=True)."
     )
 
 
-def _readings(text: pd.Series) -> Iterator[Array]:
+def _readings(labels: pd.Series) -> Iterator[Any]:
     """Yield the labels' times under each convention that fits all of them."""
-    lower = text.str.casefold()
-    if lower.isin(list(BEFORE_AND_AFTER)).all():
-        yield lower.map(BEFORE_AND_AFTER).to_numpy()
-    if lower.str.fullmatch(r"-?\d+").all():
-        yield lower.astype(float).to_numpy()
-        return
-    for pattern in QUARTERS:
-        if all(map(pattern.fullmatch, lower)):
-            parts = lower.str.extract(pattern).astype(int)
-            yield (4 * parts["year"] + parts["quarter"]).to_numpy()
-            return
-    if all(map(NUMBERED.fullmatch, lower)):
-        parts = lower.str.extract(NUMBERED)
-        if parts[0].str.strip().nunique() == 1:
-            yield parts[1].astype(float).to_numpy()
+    text = [re.sub(r"^(q[1-4])\W*(\d{4})$", r"\2\1", str(label).lower()) for label in labels]
+    if parts := _groups(YEAR_AND_PART, text):
+        year, part = np.array(parts, int).T
+        yield from (year * count + part for count in PARTS_OF_A_YEAR if count >= part.max())
+    with suppress(ValueError):  # dates, 2024-11-01 or 20241101
+        yield [pd.Timestamp(datetime.fromisoformat(str(label))).timestamp() for label in labels]
 
-    spaced = text.str.replace(r"[\s/.,-]+|(?<=\d)[mM](?=\d)", " ", regex=True)  # Stata has 2020m1
-    attempts = [(text, "ISO8601")]
-    for layout, month in product(DATE_LAYOUTS, "mbB"):  # the month as 1, Jan or January
-        attempts.append((spaced, re.sub(r"(\w)", r"%\1", layout.replace("m", month))))
-    for strings, layout in attempts:
-        dates = pd.to_datetime(strings, format=layout, errors="coerce", utc=True)
-        if dates.notna().all():
-            yield dates.astype("int64").to_numpy()
+    if is_numeric_dtype(labels):
+        yield tables.read_numbers(labels, "time")
+    elif infer_dtype(labels).startswith(("period", "timedelta")) or _groups(r"-?\d+", text):
+        yield labels.astype("int64")
+    elif set(text) <= set(BEFORE_AND_AFTER):
+        yield [BEFORE_AND_AFTER[label] for label in text]
+    else:
+        numbered = _groups(NUMBERED, text)
+        if len({prefix for prefix, _ in numbered}) == 1:
+            yield [int(number) for _, number in numbered]
+        spaced = [re.sub(r"[\s/.,-]+", " ", label) for label in text]
+        for layout, month in product(DATE_LAYOUTS, "mbB"):  # the month as 1, Jan or January
+            with suppress(ValueError):
+                form = layout.replace("m", month)
+                yield [datetime.strptime(label, form).toordinal() for label in spaced]
+
+
+def _groups(pattern: str, text: list[str]) -> list[Any]:
+    """Return each label's groups if the pattern matches them all, and otherwise nothing."""
+    found = [match.groups() for label in text if (match := re.fullmatch(pattern, label))]
+    return found if len(found) == len(text) else []

@@ -1,9 +1,8 @@
 """From a long table to a panel: a row for each unit and a column for each period."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from functools import cache, cached_property
-from typing import Any
+from collections.abc import Hashable
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,167 +11,156 @@ from pandas.api.types import is_numeric_dtype
 from bci_helpers.core import tables
 from bci_helpers.core.blocks import Array
 from bci_helpers.core.limits import check_size
-from bci_helpers.core.study import Column
 from bci_helpers.errors import TableError, listing
-from bci_helpers.panels.periods import Periods, read_periods
+from bci_helpers.panels.periods import read_periods
 
 
-@dataclass(frozen=True, eq=False)
-class Panel:
-    """The checked units and their roles. Periods are numbered from 0."""
+class Panel(NamedTuple):
+    """The checked units. Periods are numbered from 0."""
 
     y: Array  # units × periods
     start: Array  # each unit's first treated period, or the number of periods if it has none
-    periods: Periods
+    weight: Array
+    cluster: Array  # without clusters, each unit is its own
     covariates: dict[int, pd.DataFrame]  # for each start, all units' values in the period before
     varying: list[Hashable]  # the covariates that change over time
-    weight: Column
-    cluster: Column  # without clusters, each unit is its own
+    periods: list[Any]  # their labels
+    even: bool  # whether they are equally spaced, as far as can be told
+    clustered_by: Hashable
+    weighted_by: Hashable
 
-    @property
-    def never(self) -> int:
-        """The start of a unit that is never treated."""
-        return self.y.shape[1]
 
-    @cached_property
-    def clusters(self) -> int:
-        return int(self.cluster.values.max()) + 1
-
-    def by_cluster(self, units: Array, values: Array) -> Array:
-        """Add up, within clusters, a value or a row of values for each of these units."""
-        if values.ndim == 2:
-            return np.transpose([self.by_cluster(units, column) for column in values.T])
-        return np.bincount(self.cluster.values[units], values, self.clusters)
+def period_name(label: Any) -> str:
+    """Write a period for a reader, without the midnight that a date carries."""
+    return str(label).removesuffix(" 00:00:00")
 
 
 def read_panel(
     data: Any,
-    covariates: Sequence[Hashable],
-    *,
+    covariates: list[Hashable],
     treatment: Hashable,
     outcome: Hashable,
     unit: Hashable,
     time: Hashable,
-    treated: Any = None,
-    cluster: Hashable = None,
-    weights: Hashable = None,
+    treated: Any,
+    cluster: Hashable,
+    weights: Hashable,
 ) -> Panel:
     """Check a long table, and refuse any that is not a complete panel with lasting treatment."""
     table = tables.as_frame(data)
     tables.check_roles(covariates, treatment=treatment, outcome=outcome, unit=unit, time=time)
-    periods = read_periods(tables.column(table, time))
-    row = _arrange(_read_units(table, unit), periods, tables.column(table, unit))
-    names = tables.column(table, unit).take(row[:, 0]).to_numpy()
+    tables.check_roles(covariates, cluster=cluster)
+    if not (counted := tables.read_weights(table, weights) > 0).all():
+        labels = tables.column(table, unit)  # a unit of no weight is no part of the study
+        table = table[labels.isin(labels[counted]).to_numpy()]
 
-    on = _read_treatment(tables.column(table, treatment), treated)[row]
-    start = _read_starts(on, names, treatment)
-    y = _read_outcome(tables.column(table, outcome), row)
-    weight = _one_per_unit(tables.read_weights(table, weights)[row], names, "weight", weights)
-    group = np.arange(len(row))
-    if cluster is not None and cluster != unit:
-        group = _one_per_unit(
-            _read_units(table, cluster, "cluster")[row], names, "cluster", cluster
+    period, periods, even = read_periods(_complete(table, time, "time"))
+    labels = _complete(table, unit, "unit")
+    row = _arrange(labels, period, periods)
+    names = labels.take(row[:, 0])
+    start = _read_starts(tables.column(table, treatment), treated, row, names)
+
+    y = tables.clean(tables.column(table, outcome), imputable=False)
+    y = tables.read_numbers(y, "outcome")[row]
+    if not np.ptp(np.diff(y), axis=0).any():
+        raise TableError(
+            f"The outcome {outcome!r} changes alike in every unit, so there is nothing to "
+            "compare. It must be measured on each unit in each period."
         )
 
-    counted = weight > 0
-    row, start = row[counted], start[counted]
-    starts = np.unique(start[start < len(periods.labels)]).tolist()
-    if not starts:
-        raise TableError(f"All of the treated units have a weight of zero in {weights!r}.")
+    weight = _one_per_unit(tables.read_weights(table, weights)[row], names, "weight", weights)
+    group = np.arange(len(row))
+    if cluster is not None:
+        codes = _number(_complete(table, cluster, "cluster"))
+        group = _one_per_unit(codes[row], names, "cluster", cluster)
+
     varying = [name for name in covariates if _varies(tables.column(table, name), row)]
     in_period = cache(lambda period: _read_covariates(table, covariates, row[:, period]))
-    return Panel(
-        y[counted],
-        start,
-        periods,
-        {each: in_period(each - 1 if varying else 0) for each in starts},
-        varying,
-        Column(weights, weight[counted] / weight[counted].mean()),
-        Column(None if cluster == unit else cluster, pd.factorize(group[counted])[0]),
-    )
+    starts = np.unique(start[start < len(periods)]).tolist()
+    baseline = {each: in_period(each - 1 if varying else 0) for each in starts}
+    weight = weight / weight.mean()
+    return Panel(y, start, weight, group, baseline, varying, periods, even, cluster, weights)
 
 
-def _read_units(table: pd.DataFrame, name: Hashable, role: str = "unit") -> Array:
-    """Number the units, or the clusters, in an order that the order of the rows cannot change."""
+def _complete(table: pd.DataFrame, name: Hashable, role: str) -> pd.Series:
+    """Return a column of labels, if none is missing or blank."""
     values = tables.column(table, name)
-    numeric = is_numeric_dtype(values)
-    codes, labels = pd.factorize(values, sort=numeric)
-    blank = [] if numeric else [code for code, label in enumerate(labels) if not str(label).strip()]
-    if count := np.isin(codes, [-1, *blank]).sum():
-        raise TableError(f"The {role} {name!r} is missing in {count:,} of the rows. Fill it in.")
-    if len(labels) < 2:
-        raise TableError(f"Column {name!r} holds only one {role}, so there is nothing to compare.")
-    return codes if numeric else tables.read_clusters(pd.DataFrame({name: labels}), name)[codes]
-
-
-def _arrange(unit: Array, periods: Periods, names: pd.Series) -> Array:
-    """Return units × periods of positions in the table, if each pair has exactly one."""
-    units, width = int(unit.max()) + 1, len(periods.labels)
-    cell = unit * width + periods.codes
-    if (repeated := pd.Index(cell).duplicated()).any():
-        first = int(np.argmax(repeated))
+    written = [] if is_numeric_dtype(values) else values.unique()
+    blank = [label for label in written if not str(label).strip()]
+    if count := np.sum(values.isna() | values.isin(blank)):
         raise TableError(
-            f"A unit may have only one row in a period, but {names.name} {names[first]} has "
-            f"several in {periods.name(periods.codes[first])} (repeated rows: "
+            f"The {role} {name!r} is missing in {count:,} of the rows. Fill it in, or remove them "
+            "if they are totals or blank."
+        )
+    return values
+
+
+def _number(values: pd.Series) -> Array:
+    """Number the units, or the clusters, in an order that the order of the rows cannot change."""
+    codes, labels = pd.factorize(values, sort=is_numeric_dtype(values))
+    if len(labels) < 2:
+        raise TableError(
+            f"Column {values.name!r} holds only one unit or cluster, so there is nothing to compare."
+        )
+    if is_numeric_dtype(values):
+        return codes
+    return tables.read_clusters(labels.to_frame(name=values.name), values.name)[codes]
+
+
+def _arrange(labels: pd.Series, period: Array, periods: list[Any]) -> Array:
+    """Return units × periods of positions in the table, if each pair has exactly one."""
+    unit = _number(labels)
+    cell = unit * len(periods) + period
+    if (repeated := pd.Index(cell).duplicated()).any():
+        first = repeated.argmax()
+        raise TableError(
+            f"A unit may have only one row in a period, but {labels.name} {labels[first]} has "
+            f"several in {period_name(periods[period[first]])} (repeated rows: "
             f"{repeated.sum():,}). Remove copies. If the rows are parts of a unit, average them, "
             "or give the parts as unit= and the whole as cluster=."
         )
-    if (short := np.bincount(unit) < width).any():
-        own = unit == np.argmax(short)
-        absent = np.setdiff1d(np.arange(width), periods.codes[own])[0]
+    if (short := np.bincount(unit) < len(periods)).any():
+        own = unit == short.argmax()
+        absent = np.delete(periods, period[own])[0]
         raise TableError(
-            f"The panel has gaps: {short.sum():,} of {units:,} units lack a period. For example, "
-            f"{names.name} {names[own].iloc[0]} has no row for {periods.name(absent)}. No unit "
-            "is dropped for you: keep the units or the periods that are complete, and report it."
+            f"The panel has gaps: {short.sum():,} of {len(short):,} units lack a period. For "
+            f"example, {labels.name} {labels[own.argmax()]} has no row for {period_name(absent)}. "
+            "No unit is dropped for you: keep the units or the periods that are complete, and "
+            "report it."
         )
-    row = np.empty(units * width, int)
-    row[cell] = np.arange(len(cell))
-    return row.reshape(units, width)
+    return np.argsort(cell).reshape(-1, len(periods))
 
 
-def _read_treatment(values: pd.Series, treated: Any) -> Array:
+def _read_starts(values: pd.Series, treated: Any, row: Array, names: pd.Series) -> Array:
+    """Return each unit's first treated period."""
     try:
-        return tables.read_arms(values, treated).codes == 1
+        on = tables.read_arms(values, treated).codes[row] == 1
     except TableError:
         labels = tables.read_levels(values)[1]
         if len(labels) == 2:
             raise
-    raise TableError(
-        f"The treatment {values.name!r} must be 0 until a unit's treatment starts and 1 from then "
-        f"on, but holds {listing(labels)}. If it is the period of the start, compare it with the "
-        "time column."
-    )
-
-
-def _read_outcome(values: pd.Series, row: Array) -> Array:
-    y = tables.read_numbers(tables.clean(values, imputable=False), "outcome")[row]
-    if not np.ptp(y - y[:, :1], axis=0).any():
         raise TableError(
-            f"The outcome {values.name!r} changes alike in every unit, so there is nothing to "
-            "compare. It must be measured on each unit in each period."
-        )
-    return y
-
-
-def _read_starts(on: Array, names: Array, treatment: Hashable) -> Array:
-    """Return each unit's first treated period, given units × periods of the treatment."""
-    if (stops := (on[:, :-1] & ~on[:, 1:]).any(axis=1)).any():
+            f"The treatment {values.name!r} must be 0 until a unit's treatment starts and 1 from "
+            f"then on, but holds {listing(labels)}. If it is the period of the start, compare it "
+            "with the time column. Units with a weight of zero do not count."
+        ) from None
+    if (stops := (on[:, :-1] > on[:, 1:]).any(axis=1)).any():
         raise TableError(
-            f"The treatment {treatment!r} switches off again in {_some(names[stops])}. It must "
+            f"The treatment {values.name!r} switches off again in {_some(names[stops])}. It must "
             "stay on once it starts. For the effect of having ever been treated, keep it at 1 from "
             "then on; otherwise leave those units out. Check the order of the periods too."
         )
     if (always := on[:, 0]).any():
         raise TableError(
-            f"The treatment {treatment!r} is already on in the first period in "
+            f"The treatment {values.name!r} is already on in the first period in "
             f"{_some(names[always])}, so there is no before to compare with. Leave such units out "
             "and report it. If the column marks the treated group, set it to 0 before treatment."
         )
     return np.sum(~on, axis=1)
 
 
-def _one_per_unit(values: Array, names: Array, role: str, name: Hashable) -> Array:
-    if (changes := (values != values[:, :1]).any(axis=1)).any():
+def _one_per_unit(values: Array, names: pd.Series, role: str, name: Hashable) -> Array:
+    if (changes := np.diff(values).any(axis=1)).any():
         raise TableError(
             f"The {role} {name!r} changes over time in {_some(names[changes])}. Give each unit "
             "one value, such as its first."
@@ -180,19 +168,18 @@ def _one_per_unit(values: Array, names: Array, role: str, name: Hashable) -> Arr
     return values[:, 0]
 
 
-def _read_covariates(table: pd.DataFrame, names: Sequence[Hashable], rows: Array) -> pd.DataFrame:
+def _varies(values: pd.Series, row: Array) -> bool:
+    return np.diff(pd.factorize(values)[0][row]).any()
+
+
+def _read_covariates(table: pd.DataFrame, names: list[Hashable], rows: Array) -> pd.DataFrame:
     chosen = pd.DataFrame({name: tables.column(table, name).take(rows) for name in names}, rows)
     for _, values in chosen.items():
         tables.clean(values, imputable=False)  # lest the refusal of a gap offer missing=
     cleaned = tables.clean_table(chosen, names, names)
-    check_size(len(rows), len(names) + int(cleaned.select_dtypes("category").nunique().sum()))
+    check_size(len(rows), len(names) + cleaned.select_dtypes("category").nunique().sum())
     return cleaned
 
 
-def _varies(values: pd.Series, row: Array) -> bool:
-    wide = (values.to_numpy() if values.dtype == float else pd.factorize(values)[0])[row]
-    return bool((wide != wide[:, :1]).any())
-
-
-def _some(names: Array) -> str:
+def _some(names: pd.Series) -> str:
     return f"{len(names):,} unit{'s' * (len(names) > 1)} ({listing(names.tolist(), 3)})"

@@ -15,7 +15,7 @@ from scipy.special import softmax
 
 import bci_helpers as bci
 from bci_helpers.models.logistic import Logistic
-from bci_helpers.panels.comparison import compare_changes
+from bci_helpers.panels.design import compare_changes
 from bci_helpers.simulate import staggered_adoption
 
 ROLES = {"treatment": "treated", "outcome": "y", "unit": "unit", "time": "period"}
@@ -139,13 +139,13 @@ def test_influence_is_the_effect_of_refitting_with_another_weight(two_periods, m
     _, change, x, treated = two_periods
     w = np.random.default_rng(4).uniform(0.5, 2, len(x))
     propensity = None if method == "g_computation" else Logistic.fit(x, treated * 1, w)
-    found = compare_changes(
+    _, influence, *_ = compare_changes(
         change[:, None], x, treated, w, propensity, method == "entropic_tilting"
     )
     for unit in range(12):
         nudge = 1e-3 * w * (np.arange(len(w)) == unit)
         up, down = (naive_att(change, x, treated, w + sign * nudge, method) for sign in (1, -1))
-        assert found.influence[unit, 0] == pytest.approx((up - down) / 2e-3, abs=1e-6)
+        assert influence[unit, 0] == pytest.approx((up - down) / 2e-3, abs=1e-6)
 
 
 def test_the_tilt_is_what_reweighting_posterior_draws_gives(two_periods):
