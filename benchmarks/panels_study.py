@@ -13,6 +13,7 @@ from zlib import crc32
 
 import numpy as np
 import pandas as pd
+from scipy.signal import lfilter
 from store import store
 
 import bci_helpers as bci
@@ -51,6 +52,33 @@ def noisier(treated_units: int, seed: int) -> SimulatedPanel:
     panel = one_start(40, treated_units=treated_units, seed=seed)
     ever = panel.data.groupby("unit")["treated"].transform("max")
     return with_noise(panel, 2 * ever * np.random.default_rng([seed, 1]).normal(size=len(ever)))
+
+
+def rescaled(treated_units: int, earlier: int, ratio: float, seed: int) -> SimulatedPanel:
+    """Make the treated units' serially correlated noise ``ratio`` times the others'."""
+    panel = staggered_adoption(
+        30, periods=earlier + 3, starts=[earlier + 1], treated_units=treated_units, seed=seed
+    )
+    shocks = np.random.default_rng([seed, 1]).normal(size=(30, earlier + 3))
+    noise = lfilter([1], [1, -0.6], shocks).ravel()
+    ever = panel.data.groupby("unit")["treated"].transform("max")
+    y = panel.effects + noise * np.where(ever, ratio, 1)
+    return replace(panel, data=panel.data.assign(y=y))
+
+
+def sized(size: int, by_weight: bool, seed: int) -> SimulatedPanel:
+    """Treat one state of ``size`` people among 29 of 10 to 40, given as people or as means."""
+    panel = staggered_adoption(30, periods=4, starts=[3], treated_units=1, seed=seed)
+    rng, states = np.random.default_rng([seed, 1]), panel.data
+    ever = states.groupby("unit")["treated"].transform("max")
+    people = np.where(ever, size, rng.integers(10, 41, 30)[states["unit"] - 1])
+    states = states.assign(y=panel.effects + rng.normal(0, 0.1, len(states)), w=people)
+    if by_weight:
+        return with_noise(replace(panel, data=states), rng.normal(0, people**-0.5))
+    data = states.loc[states.index.repeat(people)]
+    person = data.groupby(level=0).cumcount()
+    data = data.assign(cluster=data["unit"], unit=1000 * data["unit"] + person)
+    return with_noise(replace(panel, data=data), rng.normal(size=len(data)))
 
 
 def clustered(treated_clusters: int, seed: int) -> SimulatedPanel:
@@ -105,7 +133,17 @@ def designs() -> Iterator[Design]:
     for count in (1, 3):
         yield Design(f"{count} treated, heavy tails", partial(heavy_tails, count))
     for count in (1, 3, 5, 10):
-        yield Design(f"{count} treated, noisier", partial(noisier, count), valid=count >= 5)
+        yield Design(f"{count} treated, noisier", partial(noisier, count), valid=count > 1)
+    for count, earlier in [(1, 10), (2, 3), (4, 2)]:
+        for name, ratio in {"as noisy": 1, "noisier": 3, "quieter": 1 / 3}.items():
+            simulate = partial(rescaled, count, earlier, ratio)
+            yield Design(
+                f"{count} treated, {name}, {earlier} earlier", simulate, {"covariates": []}
+            )
+    for name, size in {"small": 3, "large": 200}.items():
+        for what, option in [("cluster", {"cluster": "cluster"}), ("weight", {"weights": "w"})]:
+            simulate = partial(sized, size, what == "weight")
+            yield Design(f"1 treated, {name} {what}", simulate, {"covariates": [], **option})
     for count in (1, 12):
         simulate = partial(clustered, count)
         yield Design(f"{count} of 30 clusters treated", simulate, {"cluster": "cluster"})

@@ -40,6 +40,7 @@ REMEDY = "Leave out the units that have no counterpart, or use fewer or coarser 
 class Match(NamedTuple):
     """A cohort, and the periods in which it has the same comparison units."""
 
+    cohort: int  # its position among the cohorts
     start: int
     periods: Array
     earliest: int  # the comparison units are those that start then, later or never
@@ -64,11 +65,11 @@ def find_matches(panel: Panel, comparison: str, placebos: bool) -> list[Match]:
     never, matches = len(panel.periods), []
     starts = np.array([never] if comparison == "never_treated" else [*panel.covariates, never])
     available = np.array([len(pd.unique(panel.cluster[panel.start >= each])) for each in starts])
-    for start in panel.covariates:
+    for cohort, start in enumerate(panel.covariates):
         periods = np.setdiff1d(np.arange(0 if placebos else start, never), start - 1)
         earliest = starts[np.searchsorted(starts, np.maximum(periods, start), side="right")]
         for first in np.intersect1d(earliest, starts[available >= MIN_COMPARISON]):
-            matches.append(Match(start, periods[earliest == first], first))
+            matches.append(Match(cohort, start, periods[earliest == first], first))
     if matches:
         return matches
 
@@ -144,93 +145,86 @@ def average_effects(panel: Panel, matches: list[Match], by: str | None, method: 
     # The clusters' influences and shares, as members of a cohort and as comparison units.
     own, others, own_share, other_share = np.zeros((4, clusters, len(keys)))
     records = []
-    for start, periods, earliest in matches:
-        units = np.flatnonzero((panel.start == start) | (panel.start >= earliest))
-        treated, w = panel.start[units] == start, panel.weight[units]
-        cohort, rest = (
-            _by_group(panel.cluster[units], side, clusters) for side in (treated, ~treated)
-        )
+    for cohort, start, periods, earliest in matches:
+        # Fit the models, and compare changes since the last untreated period.
+        units = (panel.start == start) | (panel.start >= earliest)
+        y, w, cluster = panel.y[units], panel.weight[units], panel.cluster[units]
+        treated, change = panel.start[units] == start, y[:, periods] - y[:, [start - 1]]
         name = period_name(panel.periods[start])
-
-        x = _regressors(panel.covariates[start].take(units), treated, name)
-        size, leverage = _leverage(rest, x, w * ~treated, name)
-        propensity, too_small = _propensity(panel, units, x, treated, name)
+        x = _regressors(panel.covariates[start][units], treated, name)
+        add_own, add_others = (_by_group(cluster, side, clusters) for side in (treated, ~treated))
+        size, leverage = _leverage(add_others, x, w * ~treated, name)
+        declared = None if panel.clustered_by is None else cluster
+        propensity, too_small = _propensity(x, treated, w, declared, name)
         if method == "g_computation":
             propensity = None
-        change = panel.y[np.ix_(units, periods)] - panel.y[units, start - 1, None]
         att, influence, residuals, weights = compare_changes(
             change, x, treated, w, propensity, tilt=method == "entropic_tilting"
         )
 
-        shares = contrasts[start][periods]
+        # Add this match's periods to the averages.
+        shares = contrasts[cohort, periods]
         total, df = shares.sum(axis=0), np.count_nonzero(size) - leverage.sum()
+        weight = add_others @ weights
         estimate += att @ shares
         mean_change += weights * treated @ change @ shares
         mean_square += weights * treated @ change**2 @ shares
         residual_df += total * df
-        own_share += np.outer(cohort @ weights, total)
-        other_share += np.outer(rest @ weights, total)
+        own_share += np.outer(add_own @ weights, total)
+        other_share += np.outer(weight, total)
         # A treated unit also moves an average by raising its cohort's share of it.
-        own += cohort @ (influence + np.outer(weights, att)) @ shares
+        own += add_own @ (influence + np.outer(weights, att)) @ shares
         # Residuals are smaller than errors, the more so the more a cluster pulls the fit (HC2).
-        pull = np.maximum(leverage, rest @ weights)
-        others += rest @ influence @ shares / np.sqrt(1 - pull.clip(max=MAX_LEVERAGE))[:, None]
-        if (exact := pull > MAX_LEVERAGE).any():  # it shows none of its noise, so gets the usual
-            means = (rest @ (w[:, None] * residuals)).T / size.clip(TINY)
-            usual_sd = np.linalg.norm(shares.T @ means, axis=1) / np.sqrt(df)
-            others += np.outer(exact * (rest @ weights), usual_sd)
+        pull = np.maximum(leverage, weight)[:, None]
+        others += add_others @ influence @ shares / np.sqrt(1 - pull.clip(max=MAX_LEVERAGE))
+        if pull.max() > MAX_LEVERAGE:  # such a cluster shows none of its noise, so gets the usual
+            means = add_others @ (w[:, None] * residuals) @ shares / size.clip(TINY)[:, None]
+            others += (pull > MAX_LEVERAGE) * np.outer(weight, np.sqrt(_squares(means) / df))
 
-        until, ess = period_name(panel.periods[periods[-1]]), _effective_size(weights[~treated])
-        fitted = propensity is not None
+        ess, fitted = _effective_size(weights[~treated]), propensity is not None
+        until = period_name(panel.periods[periods[-1]])
         records.append((name, until, treated.sum(), np.sum(~treated), ess, too_small, fitted, df))
 
     cohorts, count = pd.DataFrame(records, columns=COLUMNS), _effective_size(own_share)
     own = (own - own_share * estimate) * np.sqrt(count / np.maximum(count - 1, 1))
-    own_variance, other_variance = np.sum(np.square([own, others]), axis=1)
     own_df, other_df = count - 1, np.clip(_effective_size(other_share**2) - 1, MIN_DF, residual_df)
 
     # With a rare event, the treated units may all change alike, and so may the others.
     alike = np.isclose(mean_square, mean_change**2, rtol=ROUNDING, atol=0)
-    few = (count < FEW - 1e-9) | alike | (other_variance < (ROUNDING * np.ptp(panel.y)) ** 2)
-    extra, most_df = np.zeros((0, len(keys))), np.inf
+    few = (count < FEW - 1e-9) | alike | (_squares(others) < (ROUNDING * np.ptp(panel.y)) ** 2)
+    extra = np.zeros((0, len(keys)))
     if few.any():
         extra, extra_df = _treated_noise(
-            panel, matches, contrasts, own_variance, own_df * ~alike, cohorts["df"].min()
+            panel, matches, contrasts, _squares(own), own_df * ~alike, cohorts["df"].min()
         )
-        extra *= few
-        own_variance = np.where(few, np.sum(extra**2, axis=0), own_variance)
-        own_df = np.where(few, extra_df, own_df)
-        # The comparison units' residuals measure both parts, but count once.
-        most_df = np.where(few, np.maximum(extra_df, residual_df), np.inf)
+        own, extra, own_df = own * ~few, extra * few, np.where(few, extra_df, own_df)
 
-    df = _welch(own_variance, own_df, other_variance, other_df).clip(MIN_DF, most_df)
-    influence = others + own * ~few
-    influence -= influence.mean(axis=0)
-    elapsed = np.arange(len(panel.periods)) @ sum(contrasts.values())
+    df = _welch(_squares(own) + _squares(extra), own_df, _squares(others), other_df)
+    # Where the comparison units' residuals measure both parts, they count once.
+    df = df.clip(MIN_DF, np.where(few, np.maximum(own_df, residual_df), np.inf))
+    influence = own + others - np.mean(own + others, axis=0)
+    elapsed = np.arange(len(panel.periods)) @ contrasts.sum(axis=0)
     return Averages(estimate, influence, extra, df, keys, elapsed, count, few, cohorts)
 
 
-def _contrasts(
-    panel: Panel, matches: list[Match], by: str | None
-) -> tuple[Array, dict[int, Array]]:
-    """Return the averages' keys, and each cohort's periods × averages of coefficients on Y."""
-    start = np.concatenate([np.full_like(match.periods, match.start) for match in matches])
-    period = np.concatenate([match.periods for match in matches])
+def _contrasts(panel: Panel, matches: list[Match], by: str | None) -> tuple[Array, Array]:
+    """Return the averages' keys, and cohorts × periods × averages of coefficients on mean Y."""
+    cells = [(cohort, start, each) for cohort, start, periods, _ in matches for each in periods]
+    cohort, start, period = np.transpose(cells)
     key = {None: 0 * start, "event_time": period - start, "cohort": start}[by]
-    keys, column = np.unique(key, return_inverse=True)
+    keys, average = np.unique(key, return_inverse=True)
     size = np.bincount(panel.start, panel.weight)[start]
-    share = size / np.bincount(column, size)[column]
-    starts, cohort = np.unique(start, return_inverse=True)
-    contrasts = np.zeros((len(starts), len(panel.periods), len(keys)))
-    contrasts[cohort, period, column] = share
-    np.subtract.at(contrasts, (cohort, start - 1, column), share)
-    return keys, dict(zip(starts, contrasts, strict=True))
+    share = size / np.bincount(average, size)[average]
+    contrasts = np.zeros((len(panel.covariates), len(panel.periods), len(keys)))
+    contrasts[cohort, period, average] = share
+    np.subtract.at(contrasts, (cohort, start - 1, average), share)
+    return keys, contrasts
 
 
 def _treated_noise(
     panel: Panel,
     matches: list[Match],
-    contrasts: dict[int, Array],
+    contrasts: Array,
     spread: Array,
     spread_df: Array,
     residual_df: float,
@@ -241,69 +235,73 @@ def _treated_noise(
     of its size (Ferman and Pinto, 2019). The treated clusters' steps between untreated periods, and
     the variance that their ``spread`` implies, then correct this as far as they can be trusted.
     """
-    start, _, earliest = max(matches, key=lambda match: match.earliest)
-    other, w = panel.start >= earliest, panel.weight  # these are untreated in every period used
+    _, start, _, end = max(matches, key=lambda match: match.earliest)
+    other, w = panel.start >= end, panel.weight  # these are untreated in every period used
     x, root = _matrix(panel.covariates[start]), np.sqrt(w * other)[:, None]
-    y = panel.y[:, :earliest] - panel.y[:, :1]
-    residuals = y - x @ np.linalg.lstsq(root * x, root * y)[0]
+    change, contrasts = panel.y[:, :end] - panel.y[:, :1], contrasts[:, :end]
+    residuals = change - x @ np.linalg.lstsq(root * x, root * change)[0]
 
-    group = pd.factorize(2 * panel.cluster + other)[0]  # a cluster may hold both kinds of unit
+    # Each group's mean residuals, scaled to the usual size. A cluster may hold a group of each kind.
+    group = pd.factorize(2 * panel.cluster + other)[0]
     mean = _by_group(group, w / np.bincount(group, w)[group], group.max() + 1)
     compared = mean @ other > 0
-    relative, doubt = _relative_variance(np.diff(residuals), mean, group, other, w)
-    paths = mean @ residuals / np.sqrt(relative)[:, None]
+    relative_sd, doubt = _relative_sd(residuals, mean, group, other, w)
+    paths = mean @ residuals / relative_sd
 
     # Units that stay at zero are not free of noise. As under the Jeffreys prior, the comparison
     # units get half an event in each period: an untied step, counted as far as steps are tied.
-    steps = mean @ np.diff(y)
+    steps = mean @ np.diff(panel.y)
     squares = (steps - np.median(steps, axis=0)) ** 2
     untied = squares > ROUNDING * squares.mean()
-    half_event = np.sqrt(np.mean(~untied) * squares[untied].mean() / 2) * np.eye(earliest)
+    event = np.mean(~untied) * squares.sum() / max(untied.sum(), 1)
+    half_event = np.sqrt(event / 2 + TINY) * np.eye(end)
     noise = np.linalg.qr(np.vstack([paths[compared], half_event]), "r") / np.sqrt(residual_df)
 
-    # An average takes a contrast of each treated group's periods: groups × periods × averages.
-    shares = np.array([np.bincount(group, w * (panel.start == each)) for each in contrasts]).T
-    shares = shares / shares.sum(axis=0) * np.sqrt(relative)[:, None]
-    stacked = np.array(list(contrasts.values()))[:, :earliest]
-    rows = np.tensordot(shares[~compared], noise @ stacked, 1)
-    part = np.sum(rows**2, axis=1)
-    borrowed = part.sum(axis=0)
-    part /= borrowed
+    # The noise that each treated group brings to each average, and its part of the variance.
+    shares = np.transpose([np.bincount(group, w * (panel.start == g)) for g in panel.covariates])
+    rows = np.tensordot(
+        (shares / shares.sum(axis=0) * relative_sd)[~compared], noise @ contrasts, 1
+    )
+    borrowed = _squares(np.vstack(rows))
+    part = np.sum(rows**2, axis=1) / borrowed
 
-    # Squared steps over the usual ones. Only untied steps count towards degrees of freedom.
-    earlier = mean @ (np.arange(1, earliest) >= panel.start[:, None]) == 0
-    ratios = np.diff(paths) ** 2 / np.sum(np.diff(noise) ** 2, axis=0)
-    total, count, counted = np.sum(earlier * [ratios, earlier, untied], axis=2)[:, ~compared] @ part
+    # Their own variance over the borrowed one. Only untied steps give degrees of freedom.
+    earlier = mean @ (np.arange(1, end) >= panel.start[:, None]) == 0
+    ratios = np.diff(paths) ** 2 / _squares(np.diff(noise))
+    sums = np.sum(earlier * [ratios, earlier, untied[:, : end - 1]], axis=2)
+    total, count, counted = sums[:, ~compared] @ part
     earlier_df = STEP_DF * counted * _effective_size(part)
     own_df = earlier_df + spread_df + TINY
     ratio = (earlier_df * total / count.clip(TINY) + spread_df * spread / borrowed) / own_df
 
     trust = own_df**2 / (own_df**2 + HALF_TRUSTED_DF**2)
     borrowed_df = 1 / (1 / residual_df + doubt[~compared] @ part / 2)
-    rows = np.vstack(rows) * np.sqrt(trust * ratio + 1 - trust)
-    unseen = half_event @ stacked.sum(axis=0) / compared.sum()  # in the comparison units' mean
-    df = _welch(trust * ratio, own_df, 1 - trust, borrowed_df)
-    return np.linalg.qr(np.vstack([rows, unseen]), "r"), df
+    rows *= np.sqrt(trust * ratio + 1 - trust)
+    unseen = half_event @ contrasts.sum(axis=0) / compared.sum()  # in the comparison units' mean
+    extra = np.linalg.qr(np.vstack([*rows, unseen]), "r")  # the same covariance, in fewer rows
+    return extra, _welch(trust * ratio, own_df, 1 - trust, borrowed_df)
 
 
-def _relative_variance(
-    steps: Array, mean: csc_array, group: Array, other: Array, w: Array
+def _relative_sd(
+    residuals: Array, mean: csc_array, group: Array, other: Array, w: Array
 ) -> tuple[Array, Array]:
-    """Fit a variance of A + B / size to the steps of the comparison units and their groups' means.
+    """Fit a variance of A + B / size to the comparison units' residuals, within and between groups.
 
-    Return the posterior mean of each group's variance over the usual one, and its relative variance.
+    Return each group's SD over the usual one, as a column, and the doubt about its variance: the
+    squared coefficient of variation under the posterior for B's share.
     """
-    compared, means = mean @ other > 0, mean @ steps
-    within, within_df = np.sum((steps - means[group])[other] ** 2), other.sum() - compared.sum()
+    compared, means = mean @ other > 0, mean @ residuals
+    within, within_df = np.sum((residuals - means[group])[other] ** 2), other.sum() - compared.sum()
     # A size is an effective number of units or, where units stand alone, a weight.
     inverse_size = (mean**2).sum(axis=1) if within_df else 1 / np.bincount(group, w)
     usual = inverse_size[compared].mean()
     relative = 1 + np.outer(inverse_size / usual - 1, SHARES)
-    squares = np.sum(means[compared] ** 2, axis=1) @ (1 / relative[compared])
-    deviance = other.sum() * np.log(squares + within * usual / SHARES + TINY)
-    deviance += np.log(relative[compared]).sum(axis=0) + within_df * np.log(SHARES)
+    between = _squares(means[compared].T) @ (1 / relative[compared])
+    deviance = other.sum() * np.log(between + within * usual / SHARES + TINY)
+    deviance += compared @ np.log(relative) + within_df * np.log(SHARES)
     posterior = softmax(-deviance / 2)
-    return relative @ posterior, relative**2 @ posterior / (relative @ posterior) ** 2 - 1
+    variance = relative @ posterior
+    return np.sqrt(variance)[:, None], relative**2 @ posterior / variance**2 - 1
 
 
 def _welch(first: Array, first_df: Array, second: Array, second_df: Array) -> Array:
@@ -351,12 +349,12 @@ def _require_enough(count: Any, what: str, coefficients: int, cohort: str) -> No
 
 
 def _propensity(
-    panel: Panel, units: Array, x: Array, treated: Array, cohort: str
+    x: Array, treated: Array, w: Array, cluster: Array | None, cohort: str
 ) -> tuple[Logistic | None, bool]:
     """Fit the propensity model and check the overlap, or say that the cohort is too small to."""
-    w, size = panel.weight[units], treated.sum()
-    if panel.clustered_by is not None:  # a cluster's units count once if they are all alike
-        size = len(np.unique(np.c_[panel.cluster[units], x.round(9)][treated], axis=0))
+    size = treated.sum()
+    if cluster is not None:  # a cluster's units count once if they are all alike
+        size = len(pd.DataFrame(np.c_[cluster, x.round(9)][treated]).drop_duplicates())
     if x.shape[1] == 1 or size < UNITS_PER_COEFFICIENT * x.shape[1]:
         return None, x.shape[1] > 1
 
@@ -384,7 +382,12 @@ def _log_odds(propensity: Logistic) -> Array:
 
 def _effective_size(weights: Array) -> Array:
     """Return Kish's effective sample size of each column."""
-    return weights.sum(axis=0) ** 2 / np.sum(weights**2, axis=0)
+    return weights.sum(axis=0) ** 2 / _squares(weights)
+
+
+def _squares(values: Array) -> Array:
+    """Return each column's sum of squares."""
+    return np.sum(values**2, axis=0)
 
 
 def _by_group(group: Array, weights: Array, groups: int) -> csc_array:

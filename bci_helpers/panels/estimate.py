@@ -225,9 +225,8 @@ def _notes(
         f"{_names([periods[start] for start in panel.covariates])}. Changes from the last "
         f"untreated period are compared with those of the {comparison.replace('_', '-')} units."
     )
-    if panel.clustered_by is not None:
-        count = len(averages.influence)
-        design += f" The interval allows for {count:,} clusters of {panel.clustered_by}."
+    if (cluster := panel.clustered_by) is not None:
+        design += f" The interval allows for {len(averages.influence):,} clusters of {cluster}."
     if panel.weighted_by is not None:
         design += f" Units are weighted by {panel.weighted_by}."
 

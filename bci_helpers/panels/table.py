@@ -89,21 +89,17 @@ def _complete(table: pd.DataFrame, name: Hashable, role: str) -> pd.Series:
     blank = [label for label in written if not str(label).strip()]
     if count := np.sum(values.isna() | values.isin(blank)):
         raise TableError(
-            f"The {role} {name!r} is missing in {count:,} of the rows. Fill it in, or remove them "
-            "if they are totals or blank."
+            f"The {role} {name!r} is missing in {count:,} of the rows. Fill it in. Remove any "
+            "rows of totals."
         )
     return values
 
 
 def _number(values: pd.Series) -> Array:
     """Number the units, or the clusters, in an order that the order of the rows cannot change."""
-    codes, labels = pd.factorize(values, sort=is_numeric_dtype(values))
-    if len(labels) < 2:
-        raise TableError(
-            f"Column {values.name!r} holds only one unit or cluster, so there is nothing to compare."
-        )
     if is_numeric_dtype(values):
-        return codes
+        return pd.factorize(values, sort=True)[0]
+    codes, labels = pd.factorize(values)
     return tables.read_clusters(labels.to_frame(name=values.name), values.name)[codes]
 
 
@@ -142,7 +138,7 @@ def _read_starts(values: pd.Series, treated: Any, row: Array, names: pd.Series) 
         raise TableError(
             f"The treatment {values.name!r} must be 0 until a unit's treatment starts and 1 from "
             f"then on, but holds {listing(labels)}. If it is the period of the start, compare it "
-            "with the time column. Units with a weight of zero do not count."
+            "with the time column. Units with a weight of zero are left out."
         ) from None
     if (stops := (on[:, :-1] > on[:, 1:]).any(axis=1)).any():
         raise TableError(

@@ -99,7 +99,7 @@ def test_one_treated_unit_gets_a_prediction_interval():
     assert effect.mean == pytest.approx(-0.0225, abs=5e-5)
     assert np.ptp(effect.interval()) / 2 == pytest.approx(half, rel=0.015)
     assert effect.averages_over == "sample"
-    assert "too few to measure their own noise" in text(effect)
+    assert "the interval is for those very ones" in text(effect)
 
 
 def test_two_periods_without_covariates_are_welchs_comparison(two_periods):
@@ -219,8 +219,7 @@ def test_treated_units_that_all_stay_at_zero_are_not_taken_to_be_noiseless():
     assert "too alike" in text(effect)
 
 
-def test_an_interval_of_no_length_comes_with_a_caution(panel):
-    assert "no noise can be measured" in text(did(panel.assign(y=panel["treated"] * 2.0)))
+def test_ordinary_data_need_no_caution(panel):
     assert "Caution" not in text(did(panel))
 
 
@@ -271,6 +270,8 @@ def test_results_say_what_was_done_and_can_be_saved_and_drawn(panel):
     drawn = {line.get_label(): line.get_xydata() for line in bci.plot.event_study(effects).lines}
     points = np.vstack([drawn["Placebo"], drawn["Effect"]])
     np.testing.assert_allclose(points, [(time, each.mean) for time, each in effects.items()])
+    subclass = type("Effects", (dict,), {})(effects)
+    assert len(bci.plot.event_study(subclass).lines) == len(bci.plot.event_study(effects).lines)
     with pytest.raises(ValueError, match='by="event_time"'):
         bci.plot.event_study(did(panel, by="cohort"))
 

@@ -48,6 +48,16 @@ def with_periods(labels):
         ["-2", "-1", "0", "1", "2", "3"],
         [" Week 8", "week 9", "Week 10", "Week  11", "Week 12 ", "Week 13"],
         np.arange(2020, 2021.5, 0.25),
+        *(MONTHS.strftime(form).astype(int) for form in ["%Y%m", "%Y%m%d"]),
+        MONTHS.strftime("%Y%m"),
+        MONTHS.strftime("%Y%m").astype("float32"),
+        *(QUARTERS.strftime(form).astype(int) for form in ["%Y%q", "%Y0%q"]),
+        pd.date_range("2024-11-28", periods=6).strftime("%Y%m%d").astype(int),
+        [202450, 202451, 202452, 202501, 202502, 202503],
+        ["2024-W50", "2024-W51", "2024-W52", "2025-W01", "2025-W02", "2025-W03"],
+        [20232, 20241, 20242, 20251, 20252, 20261],
+        range(20238, 20244),  # days since 1960, which only look like quarters
+        pd.Categorical(MONTHS.strftime("%Y%m").astype(int), ordered=True),
     ],
     ids=lambda labels: str(labels[0]),
 )
@@ -69,6 +79,7 @@ def test_periods_are_put_in_order_of_time(labels):
         (pd.Categorical(WAVES, ordered=True), "alphabetical order"),
         ([1, 2, 3, 4, 5, None], "'period' is missing in 200 of"),
         ([*WAVES[:5], " "], "'period' is missing in 200 of"),
+        ([20248, 20249, 202410, 202411, 202412, 20251], "more than one order"),
         ([1] * 6, "holds one period"),
     ],
 )
@@ -86,6 +97,13 @@ def test_before_comes_before_after():
 def test_cohorts_keep_their_labels_and_uneven_periods_are_reported():
     assert list(did(with_periods(MONTHS), by="cohort")) == list(MONTHS[2:5])
     assert "unevenly spaced" in text(did(with_periods([1, 2, 3, 4, 5, 10])))
+    skipped = [202410, 202411, 202412, 202502, 202503, 202504]
+    assert "unevenly spaced" in text(did(with_periods(skipped)))
+
+
+def test_single_precision_periods_keep_the_labels_that_were_typed():
+    tenths = with_periods(np.array([0.1, 0.2, 0.3, 0.4, 0.5, 0.6], "float32"))
+    assert list(did(tenths, by="cohort")) == [0.3, 0.4, 0.5]
 
 
 @pytest.mark.parametrize(
@@ -98,6 +116,7 @@ def test_cohorts_keep_their_labels_and_uneven_periods_are_reported():
         ({"unit": PANEL["unit"].astype("category")}, {}),
         ({"x2": PANEL["x2"].map({0: "rural", 1: "urban"})}, {}),
         ({"x1": PANEL["x1"].where(PANEL["period"] < 5), "unused": np.nan}, {}),
+        (dict(PANEL.astype("float32").items()), {}),
         ({"w": 7.0}, {"weights": "w"}),
         ({}, {"cluster": "unit"}),
     ],
@@ -110,6 +129,28 @@ def test_other_spellings_give_the_same_answer(changes, options):
 def test_a_weight_of_zero_removes_a_unit():
     weighted = did(PANEL.assign(w=(PANEL["unit"] > 50) * 1), weights="w")
     np.testing.assert_allclose(weighted.draws, did(PANEL.query("unit > 50")).draws)
+
+
+ABSENT = PANEL["unit"] <= 50
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        PANEL.drop(index=[3, 8]),
+        pd.concat([PANEL, PANEL.iloc[[7]]]),
+        pd.concat([PANEL, PANEL.iloc[[7]].assign(period=99)]),
+        *(
+            PANEL.assign(**{name: PANEL[name].mask(ABSENT)})
+            for name in ["y", "x1", "treated", "period"]
+        ),
+        PANEL.assign(treated=PANEL["treated"].mask(ABSENT, PANEL["period"] % 2)),
+        PANEL.assign(treated=PANEL["treated"].mask(ABSENT, 2)),
+    ],
+)
+def test_a_unit_of_no_weight_is_not_checked(data):
+    weighted = did(data.assign(w=(data["unit"] > 50) * 1), weights="w", covariates=["x1"])
+    np.testing.assert_allclose(weighted.draws, did(PANEL[~ABSENT], covariates=["x1"]).draws)
 
 
 FIRST_TREATED = PANEL["unit"] == PANEL["unit"][EVER].min()
@@ -131,7 +172,13 @@ FIRST_TREATED = PANEL["unit"] == PANEL["unit"][EVER].min()
         (PANEL.assign(treated=PANEL["treated"] + 1), {}, "with treated="),
         (PANEL.assign(y=PANEL["unit"] + PANEL["period"]), {}, "changes alike"),
         (PANEL.assign(w=PANEL["period"]), {"weights": "w"}, "weight 'w' changes over time"),
-        (PANEL.assign(w=~EVER), {"weights": "w"}, "treated units have a weight of zero"),
+        (PANEL.assign(w=~EVER), {"weights": "w"}, "holds 0.*weight of zero are left out"),
+        (PANEL.assign(w=PANEL["period"] > 1), {"weights": "w"}, "weight 'w' changes over time"),
+        (
+            PANEL.assign(code=PANEL["unit"] % 20),
+            {"covariates": ["code"], "cluster": "code"},
+            "cluster 'code' is also among the covariates",
+        ),
         (PANEL.assign(c=PANEL["period"]), {"cluster": "c"}, "cluster 'c' changes over time"),
         (PANEL.assign(shop_id=PANEL["unit"]), {"covariates": ["shop_id"]}, "looks like an ID"),
         (PANEL, {"covariates": ["y"]}, "also among the covariates"),
