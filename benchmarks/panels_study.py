@@ -133,7 +133,7 @@ def designs() -> Iterator[Design]:
     for count in (1, 3):
         yield Design(f"{count} treated, heavy tails", partial(heavy_tails, count))
     for count in (1, 3, 5, 10):
-        yield Design(f"{count} treated, noisier", partial(noisier, count), valid=count > 1)
+        yield Design(f"{count} treated, noisier", partial(noisier, count))
     for count, earlier in [(1, 10), (2, 3), (4, 2)]:
         for name, ratio in {"as noisy": 1, "noisier": 3, "quieter": 1 / 3}.items():
             simulate = partial(rescaled, count, earlier, ratio)

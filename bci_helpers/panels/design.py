@@ -194,10 +194,11 @@ def average_effects(panel: Panel, matches: list[Match], by: str | None, method: 
     few = (count < FEW - 1e-9) | alike | (_squares(others) < (ROUNDING * np.ptp(panel.y)) ** 2)
     extra = np.zeros((0, len(keys)))
     if few.any():
-        extra, extra_df = _treated_noise(
-            panel, matches, contrasts, _squares(own), own_df * ~alike, cohorts["df"].min()
+        spread, spread_df = _squares(own)[few], (own_df * ~alike)[few]
+        rows, own_df[few] = _treated_noise(
+            panel, matches, contrasts[..., few], spread, spread_df, cohorts["df"].min()
         )
-        own, extra, own_df = own * ~few, extra * few, np.where(few, extra_df, own_df)
+        own, extra = own * ~few, rows @ np.eye(len(keys))[few]
 
     df = _welch(_squares(own) + _squares(extra), own_df, _squares(others), other_df)
     # Where the comparison units' residuals measure both parts, they count once.
@@ -241,7 +242,7 @@ def _treated_noise(
     change, contrasts = panel.y[:, :end] - panel.y[:, :1], contrasts[:, :end]
     residuals = change - x @ np.linalg.lstsq(root * x, root * change)[0]
 
-    # Each group's mean residuals, scaled to the usual size. A cluster may hold a group of each kind.
+    # Each group's mean residuals, scaled to the usual size. A cluster may hold both kinds.
     group = pd.factorize(2 * panel.cluster + other)[0]
     mean = _by_group(group, w / np.bincount(group, w)[group], group.max() + 1)
     compared = mean @ other > 0
@@ -259,23 +260,22 @@ def _treated_noise(
 
     # The noise that each treated group brings to each average, and its part of the variance.
     shares = np.transpose([np.bincount(group, w * (panel.start == g)) for g in panel.covariates])
-    rows = np.tensordot(
-        (shares / shares.sum(axis=0) * relative_sd)[~compared], noise @ contrasts, 1
-    )
-    borrowed = _squares(np.vstack(rows))
+    used = shares @ contrasts.any(axis=(1, 2)) > 0
+    rows = np.tensordot((shares / shares.sum(axis=0) * relative_sd)[used], noise @ contrasts, 1)
+    borrowed = np.sum(rows**2, axis=(0, 1))
     part = np.sum(rows**2, axis=1) / borrowed
 
     # Their own variance over the borrowed one. Only untied steps give degrees of freedom.
     earlier = mean @ (np.arange(1, end) >= panel.start[:, None]) == 0
     ratios = np.diff(paths) ** 2 / _squares(np.diff(noise))
     sums = np.sum(earlier * [ratios, earlier, untied[:, : end - 1]], axis=2)
-    total, count, counted = sums[:, ~compared] @ part
+    total, count, counted = sums[:, used] @ part
     earlier_df = STEP_DF * counted * _effective_size(part)
     own_df = earlier_df + spread_df + TINY
     ratio = (earlier_df * total / count.clip(TINY) + spread_df * spread / borrowed) / own_df
 
     trust = own_df**2 / (own_df**2 + HALF_TRUSTED_DF**2)
-    borrowed_df = 1 / (1 / residual_df + doubt[~compared] @ part / 2)
+    borrowed_df = 1 / (1 / residual_df + doubt[used] @ part / 2)
     rows *= np.sqrt(trust * ratio + 1 - trust)
     unseen = half_event @ contrasts.sum(axis=0) / compared.sum()  # in the comparison units' mean
     extra = np.linalg.qr(np.vstack([*rows, unseen]), "r")  # the same covariance, in fewer rows

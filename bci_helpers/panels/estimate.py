@@ -273,7 +273,7 @@ def _cautions(
             "for those very ones. Their noise is judged from comparison units of their size, and "
             "from any earlier periods and spread of their own."
         )
-    if small := list(cohorts["cohort"][cohorts["too_small"]].unique()):
+    if small := list(pd.unique(cohorts["cohort"].to_numpy()[cohorts["too_small"]])):
         yield (
             f"Cohorts too small for a propensity model ({_names(small)}) rest on the regression "
             "alone, so they are not doubly robust and their overlap is not checked."

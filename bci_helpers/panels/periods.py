@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from pandas.api.types import infer_dtype, is_numeric_dtype
-from scipy.stats import rankdata
 
 from bci_helpers.core import tables
 from bci_helpers.core.blocks import Array
@@ -71,7 +70,7 @@ def _declared(labels: pd.Series) -> Any:
 def _times(labels: pd.Series) -> Any:
     """Place the labels on a number line, if every way of reading them gives the same order."""
     readings = list(_readings(labels))
-    orders = {tuple(rankdata(times)) for times in readings}
+    orders = {tuple(np.unique(times, return_inverse=True)[1]) for times in readings}
     if len(orders) == 1:
         return min(readings, key=_unevenness)
     problem = "can be read in more than one order" if orders else "have no order that is certain"

@@ -74,6 +74,11 @@ def read_panel(
         codes = _number(_complete(table, cluster, "cluster"))
         group = _one_per_unit(codes[row], names, "cluster", cluster)
 
+    for name in covariates:
+        if np.array_equal(tables.column(table, name), labels):
+            raise TableError(
+                f"Column {name!r} looks like an ID: it repeats {unit!r}. Leave it out."
+            )
     varying = [name for name in covariates if _varies(tables.column(table, name), row)]
     in_period = cache(lambda period: _read_covariates(table, covariates, row[:, period]))
     starts = np.unique(start[start < len(periods)]).tolist()
@@ -86,8 +91,8 @@ def _complete(table: pd.DataFrame, name: Hashable, role: str) -> pd.Series:
     """Return a column of labels, if none is missing or blank."""
     values = tables.column(table, name)
     written = [] if is_numeric_dtype(values) else values.unique()
-    blank = [label for label in written if not str(label).strip()]
-    if count := np.sum(values.isna() | values.isin(blank)):
+    blank = sum(np.sum(values == label) for label in written if not str(label).strip())
+    if count := values.isna().sum() + blank:
         raise TableError(
             f"The {role} {name!r} is missing in {count:,} of the rows. Fill it in. Remove any "
             "rows of totals."
@@ -165,7 +170,7 @@ def _one_per_unit(values: Array, names: pd.Series, role: str, name: Hashable) ->
 
 
 def _varies(values: pd.Series, row: Array) -> bool:
-    return np.diff(pd.factorize(values)[0][row]).any()
+    return bool(np.diff(pd.factorize(values)[0][row]).any())
 
 
 def _read_covariates(table: pd.DataFrame, names: list[Hashable], rows: Array) -> pd.DataFrame:
@@ -173,7 +178,8 @@ def _read_covariates(table: pd.DataFrame, names: list[Hashable], rows: Array) ->
     for _, values in chosen.items():
         tables.clean(values, imputable=False)  # lest the refusal of a gap offer missing=
     cleaned = tables.clean_table(chosen, names, names)
-    check_size(len(rows), len(names) + cleaned.select_dtypes("category").nunique().sum())
+    levels = sum(values.nunique() for _, values in cleaned.items() if values.dtype == "category")
+    check_size(len(rows), len(names) + levels)
     return cleaned
 
 

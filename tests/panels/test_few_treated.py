@@ -57,7 +57,7 @@ def rescaled(count, earlier, ratio):
     ids=["small cluster", "small weight", "noisier", "quieter", "three noisier"],
 )
 def test_intervals_cover_and_are_not_much_longer_than_they_must_be(analyse):
-    rng, replicates = np.random.default_rng(1), 200
+    rng, replicates = np.random.default_rng(1), 400
     found = [analyse(rng) for _ in range(replicates)]
     errors = np.concatenate([each.estimate for each in found])
     half = np.concatenate(
@@ -78,9 +78,9 @@ def test_a_clusters_standard_error_follows_from_its_size(size):
 
 
 def test_cohorts_in_one_cluster_share_its_noise():
-    state = np.r_[0, np.arange(2001)]
+    state = np.arange(2001).repeat(2)
     y = np.random.default_rng(3).normal(size=(2001, 3))[state]
-    start = np.r_[1, 2, np.full(2000, 9)]
+    start = np.r_[1, 2, np.full(4000, 9)]
     found = averages(long_table(y, start, state=state), by="cohort", cluster="state")
     # The effects are (y1 + y2) / 2 − y0 and y2 − y1, which are uncorrelated; at event time 0 the
     # two cohorts' y1 cancel, leaving (y2 − y0) / 2.

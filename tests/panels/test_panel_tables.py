@@ -181,6 +181,11 @@ FIRST_TREATED = PANEL["unit"] == PANEL["unit"][EVER].min()
         ),
         (PANEL.assign(c=PANEL["period"]), {"cluster": "c"}, "cluster 'c' changes over time"),
         (PANEL.assign(shop_id=PANEL["unit"]), {"covariates": ["shop_id"]}, "looks like an ID"),
+        (
+            PANEL.assign(unit=7 * PANEL["unit"], firm=7.0 * PANEL["unit"]),
+            {"covariates": ["firm"]},
+            "'firm' looks like an ID",
+        ),
         (PANEL, {"covariates": ["y"]}, "also among the covariates"),
         (PANEL, {"time": "periods"}, "Did you mean 'period'"),
     ],
