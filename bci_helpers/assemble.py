@@ -9,7 +9,7 @@ import numpy as np
 from pandas.api.types import is_list_like
 
 from bci_helpers.core.blocks import Array
-from bci_helpers.core.posterior import Score, draw
+from bci_helpers.core.posterior import Score, draw, mix
 from bci_helpers.core.question import CONTRASTS, link_slope, take_contrast
 from bci_helpers.core.study import Study, are_counts
 from bci_helpers.core.wald import Estimates
@@ -169,8 +169,11 @@ def _pool(runs: Sequence[Analysis], means: Sequence[Any]) -> "Draws | Estimates"
         return Estimates.pooled(means)
     scores = [run.means for run in runs if isinstance(run.means, Score)]
     alone = np.mean([score.estimates() for score in scores], axis=0) if scores else None
-    shortest = min(map(len, means))
-    return Draws(np.concatenate([each[:shortest] for each in means]), runs, alone)
+    study = runs[0].study
+    if study.covariates is runs[-1].study.covariates:  # repeats differ only by Monte Carlo error
+        shortest = min(map(len, means))
+        return Draws(np.concatenate([each[:shortest] for each in means]), runs, alone)
+    return Draws(mix(means, runs[0].estimand.scale(study), study.bootstrap), runs, alone)
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from bci_helpers.core.blocks import Array
-from bci_helpers.core.posterior import draw
+from bci_helpers.core.posterior import draw, mix
 from bci_helpers.core.question import take_contrast
 from bci_helpers.errors import choose
 from bci_helpers.result import FittedStudy, Result, describe_mean, equal_tails, summarise
@@ -71,6 +71,8 @@ def _draw(source: FittedStudy, curves: bool) -> tuple[list[float], Array]:
         for run, own in zip(source.curves, source.nuisances, strict=True):
             scores = run.risks(estimand) if curves else {0.0: run.restricted_mean(estimand)}
             runs.append(draw([*scores.values()], own.study.bootstrap))
-        source.cache[key] = list(scores), np.concatenate(runs, axis=1)
+        scale, bootstrap = "logit" if curves else "identity", source.completed.bootstrap
+        mixed = [mix(each, scale, bootstrap) for each in zip(*runs, strict=True)]
+        source.cache[key] = list(scores), np.array(mixed)
     times, draws = source.cache[key]
     return times, draws[:, :, source.group][..., [0, estimand.arms.index(source.arm)]]

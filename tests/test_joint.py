@@ -112,8 +112,8 @@ def test_each_factor_is_taken_on_its_own():
     def overall(factor):
         return sum(x * (x.rows / len(DATA)) for (name, _), x in groups.items() if name == factor)
 
-    # Both add up to the whole trial's effect, draw by draw.
-    assert (overall("sex") - overall("site")).sd < 0.15 * overall("sex").sd
+    # Both add up to the whole trial's effect, draw by draw, but for each subgroup's own prior.
+    assert np.corrcoef(overall("sex").draws, overall("site").draws)[0, 1] > 0.95
     assert groups["sex", "f"].rows == np.sum(DATA["sex"] == "f")
     with pytest.raises(ValueError, match="one factor"):
         bci.pool(groups)

@@ -76,11 +76,10 @@ def read_studies(
     read = [_read_outcome(tables.column(table, name), family, gaps) for name in outcomes]
 
     cleaned = tables.clean_table(table, names, names, outcomes=names, gaps=gaps)
+    if cluster in listed:  # even if the clusters are numbered, they are labels
+        cleaned[cluster] = tables.as_category(cleaned[cluster])
     amount = dose.values if dose else arms.codes
-    for name in set(listed) - set(fixed) | {cluster} & set(listed):
-        if name == cluster or tables.are_numbered_labels(cleaned[name], amount):
-            codes, labels = tables.read_levels(cleaned[name], gaps)
-            cleaned[name] = pd.Categorical.from_codes(codes, labels)
+    cleaned = tables.with_numbered_labels(cleaned, set(listed) - set(fixed), amount)
     for name, factor in factors.items():  # the models must know the subgroups
         cleaned[name] = pd.Categorical.from_codes(factor.values, factor.labels)
     cleaned = cleaned.loc[:, [_varies(values) for _, values in cleaned.items()]]

@@ -129,13 +129,16 @@ class Score:
     resampled: bool = False  # whether the first axis is the draws already, as when models vary
 
     @classmethod
-    def linear(cls, estimate: Array, influence: Array, df: Array, bootstrap: Bootstrap) -> "Score":
-        """Score some estimates from each row's influence on them (rows × estimates)."""
-        totals = np.zeros((bootstrap.units, len(estimate)))
-        np.add.at(totals, bootstrap.unit, influence - influence.mean(axis=0))
-        sums = as_sums((estimate + bootstrap.units * totals)[:, None])
+    def linear(
+        cls, estimates: Array, influence: Array, noise: Array, df: Array, bootstrap: Bootstrap
+    ) -> "Score":
+        """Score some estimates from each row's influence on them, which is rows × estimates."""
+        totals = np.transpose(
+            [np.bincount(bootstrap.unit, x, bootstrap.units) for x in influence.T]
+        )
+        sums = as_sums((estimates + bootstrap.units * (totals - totals.mean(axis=0)))[:, None])
         # Over n units, the Bayesian bootstrap's variance is n / (n + 1) of the sum of squares.
-        return cls(sums, Information(df, np.sqrt(1 + 1 / bootstrap.units)))
+        return cls(sums, Information(df[None], np.sqrt(1 + 1 / bootstrap.units)), list(noise))
 
     def estimates(self) -> Array:
         """Return subgroups × arms of the means as the rows alone give them, with no prior."""
@@ -202,9 +205,28 @@ def _stretch(df: Array, bootstrap: Bootstrap) -> Array:
     rng = bootstrap.stream("stretch")
     rank, finite = rng.permutation(bootstrap.draws), np.minimum(df, 1e12)
     chi_square = np.sort(rng.chisquare(finite[..., None], (*df.shape, bootstrap.draws)))
-    return np.sqrt(finite / np.moveaxis(chi_square, -1, 0)[rank]).reshape(
-        len(rank), *np.atleast_2d(df).shape
-    )
+    return np.sqrt(finite / np.moveaxis(chi_square, -1, 0)[rank])
+
+
+def mix(runs: Sequence[Array], scale: str, bootstrap: Bootstrap) -> Array:
+    """Pool the draws from imputed tables, allowing for there being few (Rubin, 1987).
+
+    Among m runs, the mixture's variance between runs is short by (m − 1) / (m + 1), and is itself
+    known only on m − 1 degrees of freedom.
+    """
+    if len(runs) == 1:
+        return runs[0]
+    link, inverse = LINKS[scale]
+    with np.errstate(invalid="ignore", divide="ignore"):
+        values = link(np.array(runs))
+    if (
+        scale != "identity" and not np.isfinite(values).all()
+    ):  # a linear model's means may leave the outcome's range
+        return mix(runs, "identity", bootstrap)
+    centres = np.median(values, axis=1, keepdims=True)
+    chi_square = bootstrap.stream("imputations").chisquare(len(runs) - 1, values.shape[:2])
+    factor = np.sqrt((len(runs) + 1) / chi_square)[..., None, None]
+    return inverse(np.concatenate(values + (factor - 1) * (centres - centres.mean(axis=0))))
 
 
 def design_effect(influence: Array, cluster: Array) -> float:

@@ -326,7 +326,22 @@ def as_list(names: Any) -> list[Any]:
     return [name for name in listed if name is not None]
 
 
-def are_numbered_labels(values: pd.Series, treatment: Array) -> bool:
+def with_numbered_labels(
+    covariates: pd.DataFrame, names: Iterable[Hashable], treatment: Array
+) -> pd.DataFrame:
+    """Make a category of each of the named columns whose numbers are labels."""
+    labelled = covariates.copy(deep=False)
+    for name in names:
+        if _are_numbered_labels(covariates[name], treatment):
+            labelled[name] = as_category(covariates[name])
+    return labelled
+
+
+def as_category(values: pd.Series) -> pd.Categorical:
+    return pd.Categorical.from_codes(*read_levels(values, gaps=True))
+
+
+def _are_numbered_labels(values: pd.Series, treatment: Array) -> bool:
     """Say whether a column of whole numbers, such as stores', names groups and measures nothing.
 
     Its name may say so. Otherwise the sign is a heuristic one: the treatment varies within its

@@ -77,7 +77,8 @@ def _refuse_start_and_stop(table: pd.DataFrame, name: Hashable, stop: Array) -> 
             continue
         if np.isin(begins[later][:1000], stop).mean() < 0.5:
             continue
-        for person, labels in table.items():
+        # An ID has the most values of all the columns that could pass for one.
+        for person, labels in sorted(table.items(), key=lambda each: -each[1].nunique()):
             codes = pd.factorize(labels.astype(str) if labels.dtype == object else labels)[0]
             stops = pd.MultiIndex.from_arrays([codes, stop])
             starts = pd.MultiIndex.from_arrays([codes[later], begins[later]])

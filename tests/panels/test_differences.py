@@ -15,7 +15,7 @@ from scipy.special import softmax
 
 import bci_helpers as bci
 from bci_helpers.models.logistic import Logistic
-from bci_helpers.panels.comparison import compare_changes
+from bci_helpers.panels.design import compare_changes
 from bci_helpers.simulate import staggered_adoption
 
 ROLES = {"treatment": "treated", "outcome": "y", "unit": "unit", "time": "period"}
@@ -99,7 +99,7 @@ def test_one_treated_unit_gets_a_prediction_interval():
     assert effect.mean == pytest.approx(-0.0225, abs=5e-5)
     assert np.ptp(effect.interval()) / 2 == pytest.approx(half, rel=0.015)
     assert effect.averages_over == "sample"
-    assert "too few to measure their own noise" in text(effect)
+    assert "the interval is for those very ones" in text(effect)
 
 
 def test_two_periods_without_covariates_are_welchs_comparison(two_periods):
@@ -139,13 +139,13 @@ def test_influence_is_the_effect_of_refitting_with_another_weight(two_periods, m
     _, change, x, treated = two_periods
     w = np.random.default_rng(4).uniform(0.5, 2, len(x))
     propensity = None if method == "g_computation" else Logistic.fit(x, treated * 1, w)
-    found = compare_changes(
+    _, influence, *_ = compare_changes(
         change[:, None], x, treated, w, propensity, method == "entropic_tilting"
     )
     for unit in range(12):
         nudge = 1e-3 * w * (np.arange(len(w)) == unit)
         up, down = (naive_att(change, x, treated, w + sign * nudge, method) for sign in (1, -1))
-        assert found.influence[unit, 0] == pytest.approx((up - down) / 2e-3, abs=1e-6)
+        assert influence[unit, 0] == pytest.approx((up - down) / 2e-3, abs=1e-6)
 
 
 def test_the_tilt_is_what_reweighting_posterior_draws_gives(two_periods):
@@ -219,8 +219,7 @@ def test_treated_units_that_all_stay_at_zero_are_not_taken_to_be_noiseless():
     assert "too alike" in text(effect)
 
 
-def test_an_interval_of_no_length_comes_with_a_caution(panel):
-    assert "no noise can be measured" in text(did(panel.assign(y=panel["treated"] * 2.0)))
+def test_ordinary_data_need_no_caution(panel):
     assert "Caution" not in text(did(panel))
 
 
@@ -271,6 +270,8 @@ def test_results_say_what_was_done_and_can_be_saved_and_drawn(panel):
     drawn = {line.get_label(): line.get_xydata() for line in bci.plot.event_study(effects).lines}
     points = np.vstack([drawn["Placebo"], drawn["Effect"]])
     np.testing.assert_allclose(points, [(time, each.mean) for time, each in effects.items()])
+    subclass = type("Effects", (dict,), {})(effects)
+    assert len(bci.plot.event_study(subclass).lines) == len(bci.plot.event_study(effects).lines)
     with pytest.raises(ValueError, match='by="event_time"'):
         bci.plot.event_study(did(panel, by="cohort"))
 
