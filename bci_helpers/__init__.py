@@ -21,7 +21,6 @@ from bci_helpers.estimators.balancing import balance
 from bci_helpers.estimators.bootstrap import balanced_bootstrap
 from bci_helpers.estimators.correction import one_step
 from bci_helpers.estimators.liao_zigler import liao_zigler
-from bci_helpers.estimators.policy import Policy
 from bci_helpers.estimators.pooling import pool
 from bci_helpers.estimators.standardisation import g_computation, unit_effects
 from bci_helpers.estimators.tilting import entropic_tilting
@@ -32,6 +31,7 @@ from bci_helpers.models.fitting import fit
 from bci_helpers.panels.estimate import difference_in_differences
 from bci_helpers.sensitivity.bias import adjust_for_bias, e_value, tipping_point
 from bci_helpers.sensitivity.bound import Confounding, confounding
+from bci_helpers.targeting.policy import Policy
 
 __all__ = [
     "Balance",

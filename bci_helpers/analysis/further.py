@@ -8,21 +8,21 @@ from uuid import uuid4
 
 import numpy as np
 import pandas as pd
-from scipy.special import stdtrit
 
-from bci_helpers.analysis.heterogeneity import Heterogeneity
-from bci_helpers.analysis.models import Learnt
-from bci_helpers.analysis.prepare import Prepared, as_column
+from bci_helpers.analysis.models import Learnt, Models
+from bci_helpers.analysis.prepare import Prepared
 from bci_helpers.core import tables
 from bci_helpers.core.blocks import Array
 from bci_helpers.core.estimand import read_estimands
+from bci_helpers.core.study import Study
 from bci_helpers.effect import Effect
-from bci_helpers.errors import TableError, choose, listing
+from bci_helpers.errors import choose
 from bci_helpers.estimators.findings import Draws, independent
-from bci_helpers.estimators.policy import RIVALS, Policy, Rule, value_draws
 from bci_helpers.estimators.survival import Survival, survival_means
-from bci_helpers.models.problem import respell
 from bci_helpers.result import summarise
+from bci_helpers.targeting.conditional import Conditional, tabulate
+from bci_helpers.targeting.policy import ALTERNATIVES, Policy, Rule, value_terms
+from bci_helpers.targeting.rows import RowReader
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,26 +31,18 @@ class Further:
 
     rows: Prepared
     runs: list[Learnt]
-    _heterogeneity: dict[int, list[Heterogeneity]] = field(default_factory=dict)  # by arm
+    _conditional: dict[int, list[Conditional]] = field(default_factory=dict)  # by arm
 
     def cate(self, effect: Effect, rows: Any, level: float) -> pd.DataFrame:
-        models, study = self._conditional_models(effect), self.rows.study
-        assert effect.source is not None
+        runs = self._conditional_runs(effect)
         if rows is None:
-            order = np.argsort(self.rows.position)
-            order = order[study.group.values[order] == effect.source.group]
-            index, runs = self.rows.table.index[order], [each.fitted[order] for each in models]
+            order = self._own_rows(effect)
+            index, summaries = self.rows.table.index[order], [run.predict()[order] for run in runs]
         else:
             table = tables.as_frame(rows)
-            covariates = self._read_rows(table, effect.source.group)
-            index, runs = table.index, [each.predict(covariates) for each in models]
-        means, variances = np.moveaxis(np.array(runs), -1, 0)
-        mean, sd = means.mean(axis=0), np.sqrt(variances.mean(axis=0) + means.var(axis=0))
-        reach = stdtrit(study.cluster.values.max() - 1, (1 + level) / 2) * sd
-        most = 1 if study.scale == "logit" and study.dose is None else np.inf  # a risk's difference
-        lower, upper = np.clip([mean - reach, mean + reach], -most, most)
-        columns = {"mean": mean, "sd": sd, "lower": lower, "upper": upper}
-        return pd.DataFrame(columns, index)
+            read = self._reader(effect)(table)
+            index, summaries = table.index, [run.predict(*read) for run in runs]
+        return tabulate(runs[0], np.array(summaries), level).set_axis(index)
 
     def policy(self, effect: Effect, cost: Any, budget: Any, better: str) -> Policy:
         if effect.estimand == "slope":
@@ -65,26 +57,24 @@ class Further:
         if not isinstance(budget, Real) or not 0 < float(budget) <= 1:
             raise ValueError("The budget is the share of rows that can be treated, as in 0.2.")
         sign = 1 if choose(better, ["higher", "lower"], "value of better=:") == "higher" else -1
-        rule, study = Rule(float(cost), float(budget), sign), self.rows.study
-        assert effect.source is not None
-        weights = study.weight.values * (study.group.values == effect.source.group)
-        models = self._conditional_models(effect)
-        bar = rule.bar(np.mean([each.fitted[:, 0] for each in models], axis=0), weights)
-        treat = (sign * effect.cate()["mean"] > bar).rename("treat")
-        draws = np.concatenate(
-            [
-                value_draws(
-                    each.study, rule, *each.judged, weights, run.models.draws, run.models.seed
-                )
-                for each, run in zip(models, self.runs, strict=True)
-            ]
-        )
-        values = [
+        runs, order = self._conditional_runs(effect), self._own_rows(effect)
+        weights = np.zeros(len(self.rows.study))
+        weights[order] = self.rows.study.weight.values[order]
+        benefit = sign * effect.cate()["mean"]
+        rule = Rule.fit(benefit, weights[order], float(cost), float(budget))
+        treat = rule(benefit)
+        share, draws = np.average(treat, weights=weights[order]), []
+        for run, learnt in zip(runs, self.runs, strict=True):
+            assert learnt.chances is not None
+            net = sign * run.scores(learnt.chances.log_probabilities) - float(cost)
+            terms = value_terms(run.study, sign * run.cross_fitted[0], net, weights, share)
+            draws.append(_draw_values(run.study, *terms, weights, learnt.models))
+        value, over_everyone, gain = (
             replace(
                 effect,
                 **summarise(each.copy()),
                 estimand="policy",
-                comparison=f"The rule versus treating {rival}, net of costs",
+                comparison=f"The rule versus treating {alternative}, net of costs",
                 method="doubly robust value of a cross-fitted rule",
                 diagnostics=independent(each),
                 balance=None,
@@ -92,9 +82,11 @@ class Further:
                 joint=None,
                 source=None,
             )
-            for rival, each in zip(RIVALS, draws.T, strict=True)
-        ]
-        return Policy(treat, bar, values[0], values[1], values[2], sign, effect.cate)
+            for alternative, each in zip(ALTERNATIVES, np.concatenate(draws).T, strict=True)
+        )
+        reader, models = self._reader(effect), [run.model for run in runs]
+        counts = f"{treat.sum():,} of {len(treat):,}"
+        return Policy(value, over_everyone, gain, rule, sign, reader, models, counts, treat)
 
     def survival(self, effect: Effect, level: float) -> pd.DataFrame:
         assert effect.source is not None
@@ -133,36 +125,27 @@ class Further:
             source=replace(effect.source, further=None),
         )
 
-    def _conditional_models(self, effect: Effect) -> list[Heterogeneity]:
+    def _conditional_runs(self, effect: Effect) -> list[Conditional]:
         if effect.contrast != "difference":
             raise ValueError(
                 'Conditional effects are differences. Call estimate with contrast="difference".'
             )
         assert effect.source is not None
         arm = effect.source.arm
-        if arm not in self._heterogeneity:
-            self._heterogeneity[arm] = [Heterogeneity.of(run, arm) for run in self.runs]
-        return self._heterogeneity[arm]
+        if arm not in self._conditional:
+            self._conditional[arm] = [_conditional(run, arm) for run in self.runs]
+        return self._conditional[arm]
 
-    def _read_rows(self, table: pd.DataFrame, group: int) -> pd.DataFrame:
-        """Spell new rows' covariates as the study's are. They may leave out their subgroup."""
-        study, columns = self.rows.study, {}
-        needed = [name for name in self.rows.listed if name != study.group.name]
-        if absent := [name for name in needed if name not in table]:
-            raise TableError(f"New rows need every covariate, but these lack {listing(absent)}.")
-        for name in self.rows.listed:
-            fitted = study.covariates[name]
-            if name == study.group.name and name not in table:
-                columns[name] = as_column(np.full(len(table), group), study.group.labels)
-            elif name == study.group.name:
-                codes, labels = tables.read_levels(tables.column(table, name))
-                known = [tables.find_label(each, study.group.labels, name) for each in labels]
-                columns[name] = as_column(np.take(known, codes), study.group.labels)
-            elif fitted.dtype == "category":
-                columns[name] = respell(tables.column(table, name), fitted.dropna())
-            else:
-                columns[name] = tables.read_numbers(tables.column(table, name), "covariate")
-        return pd.DataFrame(columns)
+    def _own_rows(self, effect: Effect) -> Array:
+        """Return the positions of the effect's subgroup in the study, in the table's order."""
+        assert effect.source is not None
+        order = np.argsort(self.rows.position)
+        return order[self.rows.study.group.values[order] == effect.source.group]
+
+    def _reader(self, effect: Effect) -> RowReader:
+        assert effect.source is not None
+        study = self.rows.study
+        return RowReader.of(study.covariates[self.rows.listed], study.group, effect.source.group)
 
     @cached_property
     def _joint(self) -> int:
@@ -191,3 +174,32 @@ class Further:
                 survival_means(stand_ins, estimand, run.chances, models.draws, models.seed)
             )
         return np.concatenate(values, axis=1)[..., [0, estimand.arms.index(arm)]]
+
+
+def _conditional(run: Learnt, arm: int) -> Conditional:
+    study = run.models.study
+    limit = 1 if study.scale == "logit" and study.dose is None else np.inf
+    if run.survival is not None:  # a pseudo-outcome need not lie between 0 and 1
+        study = replace(run.survival.risk().study, scale="identity")
+    study = replace(study, covariates=run.models.covariates)
+    log_propensity = run.chances.raw if run.chances else None
+    return Conditional(
+        study, arm, run.followed, log_propensity, run.outcomes, run.dose_terms, limit
+    )
+
+
+def _draw_values(
+    study: Study, terms: Array, extra_sd: float, weights: Array, models: Models
+) -> Array:
+    """Return draws × alternatives of a rule's advantage, from the result of `value_terms`."""
+    rng, draws = np.random.default_rng(models.seed), models.draws
+    bootstrap = study.bootstrap(rng)
+    totals = [np.bincount(bootstrap.unit, each, bootstrap.count) for each in (weights, *terms)]
+    sums = bootstrap.sum_units(np.transpose(totals), draws)
+    advantages = sums[:, 1:] / sums[:, :1] + extra_sd * rng.standard_normal((draws, 1))
+    # Student's t, for when a few clusters measure the noise.
+    sizes = np.bincount(study.cluster.values, weights)
+    clusters = max(sizes.sum() ** 2 / (sizes @ sizes), 4)
+    stretch = np.sqrt((clusters + 1) / rng.chisquare(clusters - 2, (draws, 1)))
+    centre = advantages.mean(axis=0)
+    return centre + (advantages - centre) * stretch

@@ -28,6 +28,8 @@ def averages(task: Task, earlier: Mapping[str, Prediction]) -> Prediction:
     fitted, by_model = np.empty((task.models, len(task.rows))), np.empty((task.models, task.arms))
     link, _ = LINKS[task.scale]
     others = _arms_and_curves(task) if task.levels else None
+    # For each large category, levels × models. A new level reads the last row, which stays zero.
+    by_level = [np.zeros((codes.max() + 2, task.models)) for codes in task.levels]
     for model in range(task.models):
         weights = task.weights * (task.folds != model)
         overall = (weights @ task.y + SLIVER * task.mean(np.zeros(1))) / (weights.sum() + SLIVER)
@@ -35,8 +37,11 @@ def averages(task: Task, earlier: Mapping[str, Prediction]) -> Prediction:
         means = link(totals / (np.bincount(task.arm, weights) + SLIVER))
         effects = np.zeros(len(weights))
         if others is not None:
-            shifts, effects = _postcode_effects(task, weights, means[task.arm], others)
+            shifts, found = _postcode_effects(task, weights, means[task.arm], others)
             means = means + shifts
+            for table, codes, effect in zip(by_level, task.levels, found, strict=True):
+                table[:-1, model] = effect
+                effects += effect[codes]
         rows, source = np.nonzero(task.sources == model)
         by_model[model], predicted[rows, source] = means, means + effects[rows, None]
         fitted[model] = (means[task.arm] + effects)[task.rows]
@@ -45,12 +50,16 @@ def averages(task: Task, earlier: Mapping[str, Prediction]) -> Prediction:
         present = np.bincount(task.strata[task.weights > 0], minlength=2 * task.arms) + SLIVER
         non_events, events = np.log(sampled / present).reshape(-1, 2).T
         fitted += (events - non_events)[task.arm[task.rows]]
-    parts = (partial(_repeat, by_model[:FOLDS]),)
+    parts = (partial(_predict, by_model, by_level),)
     return Prediction(predicted, fitted, np.zeros(task.columns.shape[1]), parts)
 
 
-def _repeat(means: Array, columns: Array) -> Array:
-    return np.broadcast_to(means, (len(columns), *means.shape))
+def _predict(means: Array, by_level: list[Array], levels: Array) -> Array:
+    """Return rows × folds × arms, given the codes of the large categories (categories × rows)."""
+    effects = np.zeros((levels.shape[1], len(means)))
+    for table, codes in zip(by_level, levels, strict=True):
+        effects += table[codes]
+    return (means + effects[..., None])[:, :FOLDS]
 
 
 def _arms_and_curves(task: Task) -> Array:
@@ -61,8 +70,10 @@ def _arms_and_curves(task: Task) -> Array:
     return np.hstack([np.eye(task.arms)[task.arm], curves[:, 1:]])
 
 
-def _postcode_effects(task: Task, weights: Array, eta: Array, others: Array) -> tuple[Array, Array]:
-    """Backfit random effects on top of ``eta``. Return the arms' shifts and the rows' effects."""
+def _postcode_effects(
+    task: Task, weights: Array, eta: Array, others: Array
+) -> tuple[Array, list[Array]]:
+    """Backfit random effects on top of ``eta``. Return the arms' shifts and the levels' effects."""
     ridge = np.where(np.arange(others.shape[1]) < task.arms, SLIVER, FIRST_PENALTY)
     slopes, total = np.zeros(len(ridge)), np.zeros(len(eta))
     effects = [np.zeros(codes.max() + 1) for codes in task.levels]
@@ -89,4 +100,4 @@ def _postcode_effects(task: Task, weights: Array, eta: Array, others: Array) -> 
                 variance = 1 if task.scale == "logit" else misfit
                 determined = np.sum(information / (information + penalties[k]))
                 penalties[k] = max(variance * determined / (effect @ effect + 1e-9), 1e-3)
-    return slopes[: task.arms], total
+    return slopes[: task.arms], effects

@@ -34,19 +34,33 @@ class Recipe(NamedTuple):
     def standardise(self, part: Array) -> Array:
         return rounded((part - self.mean) / self.sd).astype(np.float32)
 
+    def __call__(self, covariates: pd.DataFrame) -> Array:
+        return self.standardise(self.part(self.raw(covariates)))
+
+
+class Levels(NamedTuple):
+    """How a category too large to spell out becomes one column of codes, −1 for a new level."""
+
+    name: Hashable
+    labels: pd.Index
+
+    def __call__(self, covariates: pd.DataFrame) -> Array:
+        return self.labels.get_indexer(covariates[self.name])
+
 
 class Coded(NamedTuple):
     """Standardised columns, and the level codes of each category too large to spell out."""
 
     columns: Array
     levels: list[Array]
-    recipes: list[Recipe]  # for each column
+    recipes: list[Recipe | Levels]  # for each column, and then for each of those categories
 
 
 def code(covariates: pd.DataFrame) -> Coded:
     """Code the covariates, leaving out those that are constant or that earlier ones determine."""
     blocks: list[list[tuple[Recipe, Array]]] = []  # each covariate's values, or its indicators
     levels: list[Array] = []
+    large: list[Levels] = []
     for name, column in covariates.items():
         if not isinstance(column.dtype, pd.CategoricalDtype):
             values = column.to_numpy(float)
@@ -58,6 +72,7 @@ def code(covariates: pd.DataFrame) -> Coded:
             blocks.append([(Recipe(name, labels[level]), codes == level) for level in shown])
         elif not any(np.array_equal(codes, earlier) for earlier in levels):
             levels.append(codes)
+            large.append(Levels(name, pd.Index(labels.tolist())))
 
     columns, recipes = [], []
     for plain, values in _informative(blocks) if any(blocks) else []:
@@ -68,13 +83,20 @@ def code(covariates: pd.DataFrame) -> Coded:
             if (part := recipe.part(values)).any():
                 recipes.append(recipe._replace(mean=part.mean(), sd=part.std()))
                 columns.append(recipes[-1].standardise(part))
-    return Coded(np.array(columns, np.float32).reshape(-1, len(covariates)).T, levels, recipes)
+    matrix = np.array(columns, np.float32).reshape(-1, len(covariates)).T
+    return Coded(matrix, levels, [*recipes, *large])
 
 
-def recode(recipes: list[Recipe], covariates: pd.DataFrame) -> Array:
-    """Make the same columns for other rows."""
-    columns = [each.standardise(each.part(each.raw(covariates))) for each in recipes]
+def recode(recipes: list[Recipe | Levels], covariates: pd.DataFrame) -> Array:
+    """Make the same columns for other rows, followed by the codes of any large categories."""
+    columns = [each(covariates) for each in recipes]
     return np.array(columns, np.float32).reshape(-1, len(covariates)).T
+
+
+def split(recipes: list[Recipe | Levels], recoded: Array) -> tuple[Array, Array]:
+    """Part the result of `recode` into rows × standardised columns, and categories × rows."""
+    width = sum(isinstance(each, Recipe) for each in recipes)
+    return recoded[:, :width], recoded[:, width:].T.astype(int)
 
 
 def rounded(standardised: Array) -> Array:

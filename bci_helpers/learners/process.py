@@ -1,13 +1,16 @@
 """A low-rank Gaussian process, written as basis columns for a ridge regression (Nyström)."""
 
 import numpy as np
+from scipy.spatial.distance import cdist
 
 from bci_helpers.core.blocks import Array
+from bci_helpers.learners.columns import rounded
 from bci_helpers.learners.ridge import inverted, lower_root
 from bci_helpers.learners.task import spread_sample
 
 LENGTH_SCALE = 2.0  # in SDs of the stretched columns together: a surface with one or two bends
 MIN_STRETCH = 0.3  # of the greatest; many irrelevant columns would add up to a blur
+ROWS_PER_CENTRE = 5  # a heuristic: enough that a saved model gives away no row's covariates
 
 
 class Bumps:
@@ -19,7 +22,10 @@ class Bumps:
         self.used = np.flatnonzero(stretch >= MIN_STRETCH * stretch.max())
         self.stretch = stretch[self.used] / np.linalg.norm(stretch[self.used]) / LENGTH_SCALE
         sample = columns[spread_sample(np.arange(len(columns)), 20 * count)]
-        self.centres = _far_apart(sample[:, self.used] * self.stretch, count)
+        points = sample[:, self.used] * self.stretch
+        distances = cdist(_far_apart(points, count), points, "sqeuclidean")
+        nearest = np.argsort(rounded(distances), kind="stable")[:, :ROWS_PER_CENTRE]
+        self.centres = points[nearest].mean(axis=1)
         self.mixing = inverted(lower_root(matern(self.centres, self.centres), 1e-6)).T
 
     def __call__(self, columns: Array) -> Array:

@@ -13,7 +13,7 @@ from scipy.optimize import nnls
 from bci_helpers.core.blocks import Array, in_parallel, serial_blas
 from bci_helpers.core.estimand import Estimand
 from bci_helpers.learners.baseline import averages
-from bci_helpers.learners.columns import Recipe, code, rounded
+from bci_helpers.learners.columns import Levels, Recipe, code, recode, rounded, split
 from bci_helpers.learners.ridge import lower_root
 from bci_helpers.learners.splines import splines, surface
 from bci_helpers.learners.task import FOLDS, Learner, Prediction, Task, inverse_link
@@ -33,7 +33,7 @@ EDGE = 1e-9  # keeps a probability or a rate where its link is finite
 class Predictor(NamedTuple):
     """The stack's models, kept in order to predict any rows."""
 
-    recipes: list[Recipe]
+    recipes: list[Recipe | Levels]
     learners: list[tuple[Callable[[Array], Array], ...]]  # each one's `Prediction.parts`
     scale: str
     bounds: tuple[float, float]
@@ -42,8 +42,11 @@ class Predictor(NamedTuple):
 
     def __call__(self, columns: Array) -> Array:
         """Return learners × rows × folds × arms of means, for columns coded by ``recipes``."""
-        values = {part: part(columns) for part in {part for each in self.learners for part in each}}
-        etas = np.array([sum(values[part] for part in parts) for parts in self.learners])
+        columns, levels = split(self.recipes, columns)
+        baseline = self.learners[0][0](levels)  # every learner's first part
+        later = [parts[1:] for parts in self.learners]
+        values = {part: part(columns) for part in {part for parts in later for part in parts}}
+        etas = np.array([sum((values[part] for part in parts), baseline) for parts in later])
         return self.origin + self.unit * inverse_link(self.scale, etas).clip(*self.bounds)
 
 
@@ -66,6 +69,11 @@ class Outcomes(NamedTuple):
         """Return rows × arms for other rows, averaged over the folds' models."""
         assert self.predictor is not None
         return np.tensordot(list(self.shares.values()), self.predictor(columns), 1).mean(axis=1)
+
+    def predict_rows(self, covariates: pd.DataFrame) -> Array:
+        """Return the same for rows that are not yet coded."""
+        assert self.predictor is not None
+        return self.predict(recode(self.predictor.recipes, covariates))
 
     def map(self, change: Callable[[Array], Array]) -> "Outcomes":
         """Transform the stack's predictions and its rivals' alike."""

@@ -98,7 +98,7 @@ class Prediction(NamedTuple):
     predicted: Array  # all rows × `Task.sources` × arms
     fitted: Array  # `Task.models` × `Task.rows`: every model, under the row's own arm
     relevance: Array  # for each column, roughly the variance of the prediction that is due to it
-    # Their sum predicts other rows, as rows × folds × arms, at a large category's typical level.
+    # Their sum predicts other rows, as rows × folds × arms. The first reads the large categories.
     parts: tuple[Callable[[Array], Array], ...] = ()
 
     @property

@@ -1,0 +1,1 @@
+"""Who benefits, and whom to treat: conditional effects and policies."""

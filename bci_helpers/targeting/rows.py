@@ -1,0 +1,62 @@
+"""Read new rows as a study's covariates were read, whatever gaps and new levels they have."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from bci_helpers.core import tables
+from bci_helpers.core.blocks import Array
+from bci_helpers.core.study import Column
+from bci_helpers.errors import TableError, listing
+from bci_helpers.learners.columns import MAX_INDICATORS
+
+
+class RowReader(NamedTuple):
+    """What each covariate is like, which is all that new rows need of the old."""
+
+    typical: dict[Any, Any]  # the median or the mode; None for a large category
+    spellings: dict[Any, dict[Any, Any]]  # for each category, the value that a label stands for
+    defaults: dict[Any, Any]  # rows may leave out their subgroup
+
+    @classmethod
+    def of(cls, covariates: pd.DataFrame, groups: Column, group: int) -> "RowReader":
+        """Describe the covariates as the user gave them, for rows of one subgroup."""
+        typical, spellings = {}, {}
+        for name, values in covariates.items():
+            if values.dtype == "category":
+                typical[name] = values.mode()[0] if values.nunique() <= MAX_INDICATORS else None
+                spellings[name] = {label: label for label in values.cat.categories}
+            else:
+                typical[name] = values.median()
+        if len(groups.labels) == 2 and not tables.is_yes_no(groups.labels):
+            spellings[groups.name] = dict(zip(groups.labels, (0.0, 1.0), strict=True))
+        return cls(typical, spellings, {groups.name: groups.labels[group]})
+
+    def __call__(self, table: pd.DataFrame) -> tuple[pd.DataFrame, Array]:
+        """Return the covariates, and mark the rows in which a typical value had to be guessed.
+
+        A large category needs no guess, as its random effects provide for new levels.
+        """
+        if absent := [name for name in self.typical if name not in [*table, *self.defaults]]:
+            raise TableError(f"New rows need every covariate, but these lack {listing(absent)}.")
+        columns, guessed = {}, np.zeros(len(table), bool)
+        for name, typical in self.typical.items():
+            if name in table:
+                values = self._read(tables.column(table, name))
+            else:
+                values = self._read(pd.Series([self.defaults[name]] * len(table), name=name))
+            gaps = values.isna()
+            columns[name] = values.mask(gaps, typical)
+            columns[f"{name} (missing)"] = 1.0 * gaps  # which a trial with gaps adjusts for
+            guessed |= gaps.to_numpy() & (typical is not None)
+        return pd.DataFrame(columns), guessed
+
+    def _read(self, values: pd.Series) -> pd.Series:
+        if values.name not in self.spellings:
+            return pd.Series(tables.read_numbers(values, "covariate", gaps=True))
+        known = self.spellings[values.name]
+        known = known | {str(label): value for label, value in known.items()}
+        codes, labels = tables.read_levels(values.astype("category"), gaps=True)
+        found = [known.get(label, known.get(str(label))) for label in labels]
+        return pd.Series(np.array([*found, None], object)[codes], dtype=object)
