@@ -105,14 +105,14 @@ class Effect(Result):
 
         The intervals are a normal approximation that covers *on average over rows*, and may do so
         less often for the most extreme ones. They widen for rows with no counterpart in an arm, or
-        far outside the fitted range. The effect is not allowed to depend on a category of over 30
-        levels.
+        far outside the fitted range. The levels of a large category are partially pooled.
 
         Parameters
         ----------
         rows : DataFrame, optional
-            New rows, with the covariates and no gaps. By default the fitted rows, in the table's
-            order and with its index; with ``by=``, those of this subgroup.
+            New rows, with the covariates. A gap or a new level counts as the typical one, and
+            widens that row's interval. By default the fitted rows, in the table's order and with
+            its index; with ``by=``, those of this subgroup.
         level : float
             The probability in each interval.
 
@@ -136,9 +136,10 @@ class Effect(Result):
         """Choose whom to treat, and estimate what that rule is worth.
 
         The rule treats the rows whose `cate` is a benefit greater than the cost, the greatest
-        first, until the budget is spent. It is judged honestly: each fifth of the rows is treated
-        by the rule learnt from the rest, and scored by the doubly robust estimator. So the value
-        is a little below that of the final rule, which learns from all rows.
+        first, until the budget is spent. It is judged honestly: each fifth of the rows is ranked
+        by the model learnt from the rest, treated in the same share, and scored by the doubly
+        robust estimator. So the value is a little below that of the final rule, which learns from
+        all rows.
 
         Parameters
         ----------
@@ -148,8 +149,8 @@ class Effect(Result):
         cost : float
             Of treating one row, in the outcome's unit.
         budget : float
-            The largest share of rows that can be treated. Rows that tie for the last places are
-            left out of ``treat``, and valued as if drawn by lot.
+            The largest share of rows that can be treated. Rows that tie for the last places draw
+            lots: see `Policy.decide`.
 
         Returns
         -------

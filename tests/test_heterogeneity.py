@@ -1,14 +1,22 @@
 """Conditional effects and policies, against known truths and stratified means."""
 
+import io
 import pickle
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.spatial.distance import cdist
+from scipy.special import expit
 
 import bci_helpers as bci
+from bci_helpers.learners.columns import recode
+from bci_helpers.learners.process import Bumps
+from bci_helpers.learners.stack import learn_outcome
+from bci_helpers.targeting.policy import value_terms
 
 
 def estimate(study, data=None, **options):
@@ -151,11 +159,163 @@ def test_a_cost_that_no_one_repays_treats_no_one(effect):
     assert not rule.treat.any() and rule.value.interval() == rule.gain.interval() == (0, 0)
 
 
+def trial(data, covariates, **options):
+    names = {"treatment": "a", "outcome": "y", "covariates": covariates, "randomised": True}
+    return bci.estimate(data, **names, seed=1, **options)
+
+
+def covered(table, truth):
+    return np.mean((table["lower"] <= truth) & (truth <= table["upper"]))
+
+
+def shops(count, size, spread):
+    """A trial, balanced within each shop, in which a shop has its own baseline and effect."""
+    rng, shop = np.random.default_rng(0), np.repeat(np.arange(count), size)
+    x, a = rng.normal(size=len(shop)), np.arange(len(shop)) % 2
+    baseline, truth = rng.normal(0, 2, count)[shop], rng.normal(0.5, spread, count)[shop]
+    y = rng.normal(baseline + x + a * truth)
+    return pd.DataFrame({"shop": pd.Categorical(shop), "x": x, "a": a, "y": y}), baseline, truth
+
+
+@pytest.mark.parametrize("count, size", [(100, 40), (2000, 6)])
+def test_effects_vary_by_the_levels_of_a_large_category(count, size):
+    data, _, truth = shops(count, size, spread=1)
+    table = trial(data, ["shop", "x"]).cate()
+    # The best possible error is the posterior SD, given a difference of variance 4 / size.
+    best = (1 + size / 4) ** -0.5
+    assert np.sqrt(np.mean((table["mean"] - truth) ** 2)) < best * (1.05 + 3 / np.sqrt(2 * count))
+    assert covered(table, truth) > 0.95 - 3 * np.sqrt(0.95 * 0.05 / count)
+
+
+def test_small_levels_invent_no_variation():
+    table = trial(shops(1000, 4, spread=0)[0], ["shop", "x"]).cate()
+    assert table["mean"].std() < 0.2  # a level's own difference has an SD of 1
+
+
+def test_a_large_category_alone_guides_a_policy():
+    data, _, truth = shops(60, 40, spread=1.5)
+    effect = trial(data, ["shop"])
+    rule = effect.policy(better="higher")
+    gain = np.mean((rule.treat - rule.treat.mean()) * truth)
+    assert gain > 0.9 * np.mean(((truth > 0) - np.mean(truth > 0)) * truth)
+    assert abs(rule.gain.mean - gain) < 3 * rule.gain.sd < gain / 2
+    new = effect.cate(pd.DataFrame({"shop": ["opens in May", None]}))
+    np.testing.assert_allclose(new["mean"], truth.mean(), atol=3 * effect.sd)
+    np.testing.assert_allclose(new["sd"], truth.std(), rtol=0.2)
+
+
+def test_the_stack_predicts_each_level_s_own_baseline():
+    data, baseline, _ = shops(60, 40, spread=0)
+    ones, arm = np.ones(len(data)), data["a"].to_numpy()
+    options = {"exposure": ones, "weights": ones, "folds": np.arange(len(data)) % 5}
+    stack = learn_outcome(
+        data[["shop", "x"]], arm, data["y"].to_numpy(), scale="identity", **options
+    )
+    means = stack.predict(recode(stack.predictor.recipes, data[::-1].assign(x=0.0)))
+    assert np.sqrt(np.mean((means[::-1, 0] - baseline) ** 2)) < 2 / np.sqrt(40)
+
+
+def test_a_difference_of_risks_lies_within_one_and_within_its_interval():
+    rng = np.random.default_rng(0)
+    x, a = rng.uniform(-2, 2, 1500), rng.integers(2, size=1500)
+    data = pd.DataFrame({"x": x, "a": a, "y": rng.binomial(1, expit(4 * x * (2 * a - 1)))})
+    table = trial(data, ["x"]).cate(pd.DataFrame({"x": np.linspace(-4, 4, 200)}))
+    assert table[["mean", "lower", "upper"]].abs().max().max() <= 1
+    assert table["mean"].between(table["lower"], table["upper"]).all()
+    assert table["mean"].iloc[0] < -0.9 < 0.9 < table["mean"].iloc[-1]
+
+
+@pytest.mark.parametrize("index", [np.arange(4000), np.zeros(4000, int)])
+def test_rows_that_tie_share_the_budget_by_lot(index):
+    rng = np.random.default_rng(0)
+    member, a = rng.integers(2, size=(2, 4000))
+    data = pd.DataFrame({"member": member, "a": a, "y": rng.normal(a * (1 + member))}, index)
+    rule = trial(data, ["member"]).policy(better="higher", budget=0.25)
+    assert rule.treat.sum() == rule.treat[member == 1].sum() == 1000
+    assert rule.treat.equals(rule.decide(data[["member"]]))
+    assert abs(rule.value.mean - 0.25 * 2) < 3 * rule.value.sd
+    assert abs(rule.treat[:2000].mean() - 0.25) < 3 * np.sqrt(0.25 * 0.75 / 4000)
+    if data.index.is_unique:
+        assert rule.decide(data[::-7]).equals(rule.treat[::-7])
+
+
+@pytest.mark.parametrize("everyone", [True, False])
+def test_a_rule_that_treats_everyone_or_no_one_is_exactly_that(everyone):
+    effect = estimate(bci.simulate.varying_effect(500, shape="constant", seed=0))
+    effects = effect.cate()["mean"]  # so near a cost that the folds' rules would differ
+    cost = effects.min() - 1e-6 if everyone else effects.max() + 1e-6
+    rule = effect.policy(better="higher", cost=cost)
+    same = rule.over_everyone if everyone else rule.value
+    assert (rule.treat == everyone).all() and same.interval() == rule.gain.interval() == (0, 0)
+
+
+def test_copies_of_a_row_within_its_cluster_do_not_steady_a_rule():
+    rng, results = np.random.default_rng(0), []
+    benefits, net = rng.normal(size=(5, 40)), rng.normal(size=40)
+    for size in 1, 25:
+        row = np.repeat(np.arange(40), size)
+        study = SimpleNamespace(cluster=SimpleNamespace(values=row), folds=row.__mod__)
+        results.append(value_terms(study, benefits[:, row], net[row], np.ones(len(row)), 0.5)[1])
+    # A choice that is pure noise has a variance of at most a quarter.
+    assert results[1] == pytest.approx(results[0])
+    assert results[0] == pytest.approx(np.sqrt(net.var() / 4 / 40), rel=0.2)
+
+
+def test_gaps_and_new_levels_get_typical_values_and_wide_intervals():
+    rng = np.random.default_rng(0)
+    x, kind, a = rng.normal(size=1500), rng.choice(list("pqr"), 1500), rng.integers(2, size=1500)
+    truth = x + (kind == "p")
+    data = pd.DataFrame({"x": x, "kind": kind, "a": a, "y": rng.normal(a * truth)})
+    effect = trial(data, ["x", "kind"])
+    whole, rule, odd = effect.cate(), effect.policy(better="higher"), data.index % 2 == 1
+    for name, value, typical in ("x", np.nan, np.median(x)), ("kind", "s", data["kind"].mode()[0]):
+        rows, filled = (data.assign(**{name: data[name].mask(odd, v)}) for v in (value, typical))
+        table = effect.cate(rows)
+        pd.testing.assert_frame_equal(table[~odd], whole[~odd])
+        pd.testing.assert_series_equal(table["mean"], effect.cate(filled)["mean"])
+        assert covered(table[odd], truth[odd]) > 0.93 and (table["sd"] > whole["sd"])[odd].all()
+        assert rule.decide(rows).equals(rule.decide(filled))
+
+
+def test_a_trial_s_rows_with_gaps_are_decided_as_they_were_fitted():
+    rng = np.random.default_rng(0)
+    x, a, gap = rng.normal(size=800), rng.integers(2, size=800), rng.random(800) < 0.3
+    site = rng.choice(["north", "south"], 800)
+    data = pd.DataFrame({"x": np.where(gap, np.nan, x), "site": site, "a": a})
+    data["y"] = rng.normal(a * (4 * gap - 2))
+    rule = trial(data, ["x"], missing="at_random", by="site")["south"].policy(better="higher")
+    assert np.mean(rule.treat == gap[site == "south"]) > 0.95
+    assert rule.treat.equals(rule.decide(data[site == "south"]))
+    assert rule.treat.equals(rule.decide(data.loc[site == "south", ["x"]]))
+
+
+def test_a_saved_policy_holds_no_rows():
+    study = bci.simulate.varying_effect(1103, shape="steps", seed=0)
+    rule, lengths = estimate(study, draws=500).policy(better="higher", budget=0.4), set()
+
+    class Watcher(pickle.Pickler):
+        def persistent_id(self, obj):
+            lengths.update(obj.shape if isinstance(obj, np.ndarray) else ())
+
+    Watcher(file := io.BytesIO()).dump(rule)
+    assert {length for length in lengths if length >= 500} == {500}  # the draws
+    saved = pickle.loads(file.getvalue())
+    assert saved.decide(study.data).equals(rule.treat) and str(saved) == str(rule)
+    with pytest.raises(AttributeError, match="holds no rows"):
+        _ = saved.treat
+
+
+def test_no_centre_of_the_gaussian_process_is_a_row():
+    columns = np.random.default_rng(0).normal(size=(400, 3))
+    bumps = Bumps(columns, np.ones(3), 100)
+    assert cdist(bumps.centres, columns * bumps.stretch).min() > 1e-6
+
+
 @pytest.mark.parametrize(
     "call, message",
     [
         (lambda e: e.cate(STUDY.data.drop(columns="x3")), "these lack 'x3'"),
-        (lambda e: e.cate(STUDY.data.assign(x3=np.nan)), "missing values"),
+        (lambda e: e.cate(STUDY.data.assign(x3=np.inf)), "infinite values"),
         (lambda e: e.cate(level=95), "between 0 and 1"),
         (lambda e: e.policy(better="more"), "Unknown value of better="),
         (lambda e: e.policy(better="higher", budget=200), "share of rows"),

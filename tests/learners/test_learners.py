@@ -81,7 +81,8 @@ def test_the_penalty_is_the_one_that_scikit_learn_finds():
     assert penalty == pytest.approx(reference.lambda_ / reference.alpha_, rel=0.01)
 
 
-def test_a_bump_at_every_row_is_the_exact_gaussian_process():
+def test_a_bump_at_every_row_is_the_exact_gaussian_process(monkeypatch):
+    monkeypatch.setattr("bci_helpers.learners.process.ROWS_PER_CENTRE", 1)
     rng = np.random.default_rng(0)
     columns, new, y = rng.normal(size=(40, 2)), rng.normal(size=(9, 2)), rng.normal(size=40)
     bumps = Bumps(columns, np.array([1.0, 0.2]), 40)
