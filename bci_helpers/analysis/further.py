@@ -199,7 +199,7 @@ def _draw_values(
     advantages = sums[:, 1:] / sums[:, :1] + extra_sd * rng.standard_normal((draws, 1))
     # Student's t, for when a few clusters measure the noise.
     sizes = np.bincount(study.cluster.values, weights)
-    clusters = max(sizes.sum() ** 2 / (sizes @ sizes), 4)
+    clusters = max(float(sizes.sum() ** 2 / (sizes @ sizes)), 4)
     stretch = np.sqrt((clusters + 1) / rng.chisquare(clusters - 2, (draws, 1)))
     centre = advantages.mean(axis=0)
     return centre + (advantages - centre) * stretch

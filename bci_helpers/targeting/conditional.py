@@ -133,7 +133,9 @@ class Conditional:
     def _scarce_arms(self) -> list[tuple[Array, Outcomes]]:
         """The rows and a propensity model of each arm in which many rows have no counterpart."""
         study, scarce = self.study, []
-        for arm in (0, self.arm) if self.log_propensity is not None else ():
+        if self.log_propensity is None:
+            return []
+        for arm in 0, self.arm:
             if unsupported(study, (arm,), self.log_propensity).mean() > TOLERATED_SHARE:
                 in_arm = study.arm.values == arm
                 stack = learn_mean(study, study.covariates, 1.0 * in_arm, scale="logit", quick=True)

@@ -57,7 +57,8 @@ class Shapes(NamedTuple):
 
         regression = _Regression(chosen, y, weights / noise, prior)
         found = search(chosen, every, np.ones((len(y), 1)), y, weights, clustering[searched])
-        terms, _ = regression.prune([(), *found, *((Factor(column),) for column in every)])
+        lines = [(Factor(column),) for column in every.tolist()]
+        terms, _ = regression.prune([(), *found, *lines])
         pairs = combinations(sorted(_factors(terms)[:PAIRED]), 2)
         terms += [pair for pair in pairs if pair[0].column != pair[1].column and pair not in terms]
         terms, coefficients = regression.prune(terms)
