@@ -9,7 +9,7 @@ from bci_helpers.analysis.estimate import estimate
 from bci_helpers.book.studies import simulation_study, stored_study
 from bci_helpers.core.overlap import Balance
 from bci_helpers.data import DataUnavailableError, load
-from bci_helpers.effect import Effect, Effects, compare, read
+from bci_helpers.effect import Effect, Effects, read
 from bci_helpers.errors import (
     BalanceError,
     CollapseError,
@@ -28,8 +28,11 @@ from bci_helpers.estimators.weighting import iptw
 from bci_helpers.models.bambi_fit import from_bambi
 from bci_helpers.models.base import Fit, LinearFit
 from bci_helpers.models.fitting import fit
+from bci_helpers.panels.estimate import difference_in_differences
+from bci_helpers.result import compare
 from bci_helpers.sensitivity.bias import adjust_for_bias, e_value, tipping_point
 from bci_helpers.sensitivity.bound import Confounding, confounding
+from bci_helpers.targeting.policy import Policy
 
 __all__ = [
     "Balance",

@@ -10,18 +10,14 @@ from bci_helpers.core.blocks import Array
 from bci_helpers.core.posterior import draw, mix
 from bci_helpers.core.question import take_contrast
 from bci_helpers.errors import choose
-from bci_helpers.result import FittedStudy, Result, describe_mean, equal_tails, summarise
-
-
-def fitted_study(effect: Result, name: str) -> FittedStudy:
-    """Return the rows and the models behind a result, for a method that needs them."""
-    if effect.source is None or not effect.source.nuisances:
-        raise ValueError(
-            f"{name}() needs a result straight from the default method of estimate, with no "
-            "outcome_model= or engine=. It is not for one that was derived from it (subtracted, "
-            "pooled, adjusted, a restricted mean or read from a file)."
-        )
-    return effect.source
+from bci_helpers.result import (
+    FittedStudy,
+    Result,
+    describe_mean,
+    equal_tails,
+    fitted_study,
+    summarise,
+)
 
 
 def survival(effect: Result, level: float) -> pd.DataFrame:

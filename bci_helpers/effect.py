@@ -10,6 +10,9 @@ import pandas as pd
 from bci_helpers import curves, storage
 from bci_helpers.arithmetic import Arithmetic
 from bci_helpers.errors import listing
+from bci_helpers.result import compare
+from bci_helpers.targeting import queries
+from bci_helpers.targeting.policy import Policy
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -66,14 +69,14 @@ class Effect(Arithmetic):
 
         The intervals are a normal approximation that covers *on average over rows*, and may do so
         less often for the most extreme ones. They widen for rows with no counterpart in an arm, or
-        far outside the fitted range. The effect is not allowed to depend on a category of over 30
-        levels.
+        far outside the fitted range. The levels of a large category are partially pooled.
 
         Parameters
         ----------
         rows : DataFrame, optional
-            New rows, with the covariates and no gaps. By default the fitted rows, in the table's
-            order and with its index; with ``by=``, those of this subgroup.
+            New rows, with the covariates. A gap or a new level counts as the typical one, and
+            widens that row's interval. By default the fitted rows, in the table's order and with
+            its index; with ``by=``, those of this subgroup.
         level : float
             The probability in each interval.
 
@@ -90,15 +93,16 @@ class Effect(Arithmetic):
         >>> effect.cate().head()
         >>> effect.cate(study.data.head().assign(x1=2.0))
         """
-        raise NotImplementedError
+        return queries.cate(self, rows, level)
 
-    def policy(self, *, better: str, cost: float = 0.0, budget: float = 1.0) -> Any:
+    def policy(self, *, better: str, cost: float = 0.0, budget: float = 1.0) -> Policy:
         """Choose whom to treat, and estimate what that rule is worth.
 
         The rule treats the rows whose `cate` is a benefit greater than the cost, the greatest
-        first, until the budget is spent. It is judged honestly: each fifth of the rows is treated
-        by the rule learnt from the rest, and scored by the doubly robust estimator. So the value
-        is a little below that of the final rule, which learns from all rows.
+        first, until the budget is spent. It is judged honestly: each fifth of the rows is ranked
+        by the model learnt from the rest, treated in the same share, and scored by the doubly
+        robust estimator. So the value is a little below that of the final rule, which learns from
+        all rows.
 
         Parameters
         ----------
@@ -108,8 +112,8 @@ class Effect(Arithmetic):
         cost : float
             Of treating one row, in the outcome's unit.
         budget : float
-            The largest share of rows that can be treated. Rows that tie for the last places are
-            left out of ``treat``, and valued as if drawn by lot.
+            The largest share of rows that can be treated. Rows that tie for the last places draw
+            lots: see `Policy.decide`.
 
         Returns
         -------
@@ -123,7 +127,7 @@ class Effect(Arithmetic):
         >>> rule = effect.policy(better="higher", cost=0.5, budget=0.3)
         >>> rule.gain.interval(), rule.decide(study.data.head())
         """
-        raise NotImplementedError
+        return queries.policy(self, better, cost, budget)
 
     def survival(self, level: float = 0.95) -> pd.DataFrame:
         """Return both arms' adjusted survival curves, for a result of `estimate` with ``time=``.
@@ -265,39 +269,3 @@ def read(path: str | PathLike[str]) -> Effect | Effects:
         for number, key in enumerate(keys)
     }
     return Effects(effects, names, {as_key(key): reason for key, reason in left_out}, plotter)
-
-
-def compare(effects: Mapping[Any, Effect], level: float = 0.95) -> pd.DataFrame:
-    """Tabulate effects side by side.
-
-    Parameters
-    ----------
-    effects : mapping of label to Effect
-        Such as ``{"IPTW": a, "tilted": b}``, or what ``by=`` and ``control=`` return.
-    level : float
-        The probability in each interval.
-
-    Returns
-    -------
-    DataFrame
-        One row an effect: estimand, mean, sd, lower and upper; the median, if any is a ratio; and
-        the contrast, if they differ.
-    """
-    if not isinstance(effects, Mapping):
-        raise TypeError('compare needs a label for each effect, as in {"IPTW": a, "tilted": b}.')
-    rows = [
-        (
-            each.estimand.upper(),
-            each.contrast,
-            each.mean,
-            each.median,
-            each.sd,
-            *each.interval(level),
-        )
-        for each in effects.values()
-    ]
-    columns = ["estimand", "contrast", "mean", "median", "sd", "lower", "upper"]
-    table = pd.DataFrame(rows, pd.Index(list(effects)), columns)
-    if all(each.headline == each.mean for each in effects.values()):
-        del table["median"]
-    return table if table["contrast"].nunique() > 1 else table.drop(columns="contrast")

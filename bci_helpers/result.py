@@ -263,3 +263,50 @@ def describe_mean(draws: Array) -> dict[str, float]:
     """Return one arm's mean, SD and 95% interval."""
     summary, (lower, upper) = summarise(draws), np.quantile(draws, equal_tails(0.95))
     return {"mean": summary["mean"], "sd": summary["sd"], "lower": lower, "upper": upper}
+
+
+def fitted_study(effect: Result, name: str) -> FittedStudy:
+    """Return the rows and the models behind a result, for a method that needs them."""
+    if effect.source is None or not effect.source.nuisances:
+        raise ValueError(
+            f"{name}() needs a result straight from the default method of estimate, with no "
+            "outcome_model= or engine=. It is not for one that was derived from it (subtracted, "
+            "pooled, adjusted, a restricted mean or read from a file)."
+        )
+    return effect.source
+
+
+def compare(effects: Mapping[Any, Result], level: float = 0.95) -> pd.DataFrame:
+    """Tabulate effects side by side.
+
+    Parameters
+    ----------
+    effects : mapping of label to Effect
+        Such as ``{"IPTW": a, "tilted": b}``, or what ``by=`` and ``control=`` return.
+    level : float
+        The probability in each interval.
+
+    Returns
+    -------
+    DataFrame
+        One row an effect: estimand, mean, sd, lower and upper; the median, if any is a ratio; and
+        the contrast, if they differ.
+    """
+    if not isinstance(effects, Mapping):
+        raise TypeError('compare needs a label for each effect, as in {"IPTW": a, "tilted": b}.')
+    rows = [
+        (
+            each.estimand.upper(),
+            each.contrast,
+            each.mean,
+            each.median,
+            each.sd,
+            *each.interval(level),
+        )
+        for each in effects.values()
+    ]
+    columns = ["estimand", "contrast", "mean", "median", "sd", "lower", "upper"]
+    table = pd.DataFrame(rows, pd.Index(list(effects)), columns)
+    if all(each.headline == each.mean for each in effects.values()):
+        del table["median"]
+    return table if table["contrast"].nunique() > 1 else table.drop(columns="contrast")

@@ -160,7 +160,10 @@ def _log_likelihood(
     table = np.concatenate(trials[..., : task.columns.shape[1]])
 
     def predict(block: slice) -> Array:
-        return np.sum([part(table[block]) for part in fit.parts], axis=0)
+        baseline, *parts = (
+            fit.parts
+        )  # the first reads the large categories, of which there are none
+        return sum((part(table[block]) for part in parts), baseline(table[block].T[:0]))
 
     by_fold = stack_blocks(predict, len(table), DONORS)
     # A fold's model strays from the folds' average by half a standard error. Twice that stands

@@ -117,7 +117,7 @@ def clean(values: pd.Series, gaps: bool = False, *, imputable: bool = True) -> p
     distinct = [label for label in dict.fromkeys(labels) if label != ""]
     # A missing value has the code -1, so it reads the entry added at the end of each list below.
     if is_yes_no(distinct):
-        answers = [np.nan if label == "" else _as_answer(label) for label in labels]
+        answers = [np.nan if label == "" else as_answer(label) for label in labels]
         return pd.Series(np.array([*answers, np.nan])[codes], name=values.name)
     if declared:
         _refuse_value_labels(values.name, values.dtype.categories)
@@ -154,7 +154,7 @@ def find_label(label: Any, labels: Sequence[Any], name: Hashable) -> int:
         if str(label).strip() == str(each).strip():
             return position
     for position, each in enumerate(labels):
-        if _as_answer(label) == _as_answer(each):
+        if as_answer(label) == as_answer(each):
             return position
     return labels.index(choose(label, labels, f"value of {name!r}:", TableError))
 
@@ -231,7 +231,7 @@ def read_arms(values: pd.Series, treated: Any = None, control: Any = None) -> Ar
 
 def is_yes_no(labels: Iterable[Any]) -> bool:
     """Say whether labels are all 0 or 1, or spellings of no or yes."""
-    return all(_as_answer(label) in (0, 1) for label in labels)
+    return all(as_answer(label) in (0, 1) for label in labels)
 
 
 def read_numbers(values: pd.Series, role: str, gaps: bool = False) -> Array:
@@ -387,7 +387,7 @@ def _refuse_several(name: Any) -> None:
         )
 
 
-def _as_answer(label: Any) -> Any:
+def as_answer(label: Any) -> Any:
     """Turn a spelling of yes or no into 1 or 0, and leave anything else alone."""
     return _YES_NO.get(label.strip().casefold(), label) if isinstance(label, str) else label
 

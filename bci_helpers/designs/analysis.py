@@ -27,6 +27,7 @@ class Nuisances(NamedTuple):
 
     study: Study  # with pseudo-outcomes in place of any that were censored
     dropout_weights: Array
+    weights: Array  # as an observation of the row's own arm, sampling and dropout included
     propensities: Propensities | None = None
     predictions: Predictions | None = None
     residuals: tuple[Array, Array] | None = None  # of a dose and the outcome, given the covariates

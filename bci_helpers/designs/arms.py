@@ -56,7 +56,7 @@ def analyse(
             predictions, latest = learn_outcome(study), study.outcome.name
         dropout, lost = nuisances.learn_dropout(study)
         time, own_models = nuisances.expected_time(study), models | describe(study, predictions)
-        kept = Nuisances(study, dropout, propensities, predictions._replace(implied_weights=None))
+        kept = predictions._replace(implied_weights=None)  # which would hold a large matrix
         for estimand in estimands:
             share, weights = row_weights(study, estimand, propensities, predictions, dropout, lost)
             in_arms = by_arm(study, estimand, weights)
@@ -69,7 +69,7 @@ def analyse(
                     METHOD,
                     models=own_models,
                     balance=measure_balance(study, estimand, propensities.raw, weights),
-                    nuisances=kept,
+                    nuisances=Nuisances(study, dropout, weights, propensities, kept),
                 )
             )
     return analyses

@@ -70,7 +70,7 @@ def _analyse(study: Study, residual: Array, models: dict[str, Model]) -> Analysi
         METHOD,
         models=models | arms.describe(pseudo, g),
         fields=fields,
-        nuisances=Nuisances(study, dropout, residuals=(residual, y - expected)),
+        nuisances=Nuisances(study, dropout, weights, residuals=(residual, y - expected)),
     )
 
 

@@ -59,7 +59,9 @@ def analyse(
                 arms.METHOD,
                 models=models | survival.describe(),
                 balance=measure_balance(study, estimand, propensities.raw, weights[estimand][1]),
-                nuisances=Nuisances(pseudo, np.ones(len(study)), propensities),
+                nuisances=Nuisances(
+                    pseudo, np.ones(len(study)), weights[estimand][1], propensities
+                ),
                 curves=survival,
             )
             for estimand in estimands

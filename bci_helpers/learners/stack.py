@@ -13,7 +13,7 @@ from scipy.optimize import nnls
 from bci_helpers.core.blocks import Array, in_parallel, serial_blas
 from bci_helpers.core.question import Estimand
 from bci_helpers.learners.baseline import averages
-from bci_helpers.learners.columns import Recipe, code, rounded
+from bci_helpers.learners.columns import Levels, Recipe, code, recode, rounded, split
 from bci_helpers.learners.ridge import lower_root
 from bci_helpers.learners.splines import splines, surface
 from bci_helpers.learners.task import FOLDS, Learner, Prediction, Task, inverse_link
@@ -33,7 +33,7 @@ EDGE = 1e-9  # keeps a probability or a rate where its link is finite
 class Predictor(NamedTuple):
     """The stack's models, kept in order to predict any rows."""
 
-    recipes: list[Recipe]
+    recipes: list[Recipe | Levels]
     learners: list[tuple[Callable[[Array], Array], ...]]  # each one's `Prediction.parts`
     scale: str
     bounds: tuple[float, float]
@@ -42,8 +42,11 @@ class Predictor(NamedTuple):
 
     def __call__(self, columns: Array) -> Array:
         """Return learners × rows × folds × arms of means, for columns coded by ``recipes``."""
-        values = {part: part(columns) for part in {part for each in self.learners for part in each}}
-        etas = np.array([sum(values[part] for part in parts) for parts in self.learners])
+        columns, levels = split(self.recipes, columns)
+        baseline = self.learners[0][0](levels)  # every learner's first part
+        later = [parts[1:] for parts in self.learners]
+        values = {part: part(columns) for part in {part for parts in later for part in parts}}
+        etas = np.array([sum((values[part] for part in parts), baseline) for parts in later])
         return self.origin + self.unit * inverse_link(self.scale, etas).clip(*self.bounds)
 
 
@@ -52,10 +55,8 @@ class Predictions(NamedTuple):
 
     means: Array  # rows × arms
     refitted: Array  # the same from the learners fitted to all folds, where that was asked for
-    base_learners: (
-        Array  # base_learners × rows × arms: the learners whose disagreement enters the interval
-    )
-    disagreement_weights: Array  # what each rival's squared disagreement adds to the variance
+    base_learners: Array  # learners × rows × arms: those whose disagreement enters the interval
+    disagreement_weights: Array  # what each one's squared disagreement adds to the variance
     shares: dict[str, float]  # each learner's weight in the stack
     predictor: Predictor | None = None
     # Given a target population (rows × arms), the weights by which the regression predicts it.
@@ -63,7 +64,7 @@ class Predictions(NamedTuple):
 
     @classmethod
     def plain(cls, means: Array) -> "Predictions":
-        """Wrap predictions that come from no stack, and so have no base_learners."""
+        """Wrap predictions that come from no stack, and so have no base learners."""
         return cls(means, means, np.empty(0), np.empty(0), {})
 
     def predict(self, columns: Array) -> Array:
@@ -71,8 +72,13 @@ class Predictions(NamedTuple):
         assert self.predictor is not None
         return np.tensordot(list(self.shares.values()), self.predictor(columns), 1).mean(axis=1)
 
+    def predict_rows(self, covariates: pd.DataFrame) -> Array:
+        """Return the same for rows that are not yet coded."""
+        assert self.predictor is not None
+        return self.predict(recode(self.predictor.recipes, covariates))
+
     def map(self, change: Callable[[Array], Array]) -> "Predictions":
-        """Transform the stack's predictions and its base_learners' alike."""
+        """Transform the stack's predictions and its base learners' alike."""
         base_learners = np.array([change(each) for each in self.base_learners])
         means = change(self.means)
         refitted = means if self.refitted is self.means else change(self.refitted)
@@ -91,7 +97,7 @@ class Propensities(NamedTuple):
     def for_weights(self, estimand: Estimand) -> Array:
         """Return the log probabilities, kept away from zero only where a weight divides by them.
 
-        An ATT multiplies by the chance of treatment. A floor under that would give weight to
+        An ATT multiplies by the propensity score. A floor under that would give weight to
         every control who is nothing like the treated. The ATO's weights are bounded anyway.
         """
         if estimand.name == "ato":
@@ -129,7 +135,7 @@ def learn_outcome(
     exposure, weights : ndarray
         Time at risk and sampling weights. The target is E[y | arm, x] / E[exposure | arm, x].
     quick : bool
-        Use the splines alone, and return no base_learners.
+        Use the splines alone, and return no base learners.
     poisson : bool
         Take a count's variance to equal its mean, and do not estimate it.
     refit : bool
@@ -163,13 +169,16 @@ def learn_outcome(
         shares = np.append(0, _least_squares_blend(errors[1:], weights))
     blend = np.tensordot(shares, means, 1)
 
-    # The truth may lie towards any rival: by that rival's support, or by as much as the blend is
-    # unsure of its own predictions, which the jackknife measures from the folds' models.
+    # A heuristic, tuned on ACIC 2016. If learner k would move the estimate by d, the variance gains
+    # d² × (its weight in the stack + V / (V + D)). V is the jackknife variance of the stack's
+    # predictions, and D their mean squared distance from the learner's.
     base_learners = means[:0] if quick or len(means) == 1 else means
     by_fold = [_means(task, each.fitted[:FOLDS]) for each in learnt.values()]
-    unsure = UNSEEN_ERROR * (FOLDS - 1) * np.tensordot(shares, by_fold, 1).var(axis=0).mean()
+    jackknife = UNSEEN_ERROR * (FOLDS - 1) * np.tensordot(shares, by_fold, 1).var(axis=0).mean()
     distances = np.array([np.mean((each - blend) ** 2) for each in base_learners])
-    disagreement_weights = support[: len(base_learners)] + unsure / (distances + unsure + EDGE)
+    disagreement_weights = support[: len(base_learners)] + jackknife / (
+        distances + jackknife + EDGE
+    )
     named = dict(zip(learnt, shares.tolist(), strict=True))
     parts = [each.parts for each in learnt.values()]
     predictor = Predictor(recipes, parts, scale, (means.min(), means.max()), origin, unit)
@@ -213,15 +222,15 @@ def learn_propensities(
         return blend @ by_learner, blend
 
     each_class = in_parallel(against_the_rest, [1] if classes == 2 else range(classes))
-    chances, shares = zip(*each_class, strict=True)
-    raw = np.column_stack(chances)
+    probabilities, shares = zip(*each_class, strict=True)
+    raw = np.column_stack(probabilities)
     raw = np.hstack([1 - raw, raw]) if classes == 2 else raw / raw.sum(axis=1, keepdims=True)
     # In a class of m rows, no weight may pass ∛m times the average. That tames a small table's
-    # weights and lets go as it grows. What imbalance remains shows as disagreement among base_learners.
-    tamed = np.maximum(raw, raw.mean(axis=0) / np.cbrt(np.bincount(labels).clip(1)))
-    tamed /= tamed.sum(axis=1, keepdims=True)
+    # weights and lets go as it grows. The outcome model answers for the rest.
+    floored = np.maximum(raw, raw.mean(axis=0) / np.cbrt(np.bincount(labels).clip(1)))
+    floored /= floored.sum(axis=1, keepdims=True)
     named = dict(zip(learners, np.mean(shares, axis=0).tolist(), strict=False))
-    return Propensities(np.log(tamed), np.log(raw), named)
+    return Propensities(np.log(floored), np.log(raw), named)
 
 
 def _run(task: Task, learners: dict[str, Learner]) -> dict[str, Prediction]:
@@ -244,16 +253,16 @@ def _means(task: Task, eta: Array) -> Array:
     return task.mean(eta).clip(low, task.y.max() + reach)
 
 
-def _most_likely_blend(task: Task, chances: Array) -> Array:
+def _most_likely_blend(task: Task, probabilities: Array) -> Array:
     """Find the shares of the learners' probabilities that maximise the likelihood.
 
     Plain squared error would overlook small probabilities, which make the largest weights and
     reveal a lack of overlap. So it is divided by the current blend's variance, again and again.
     """
-    shares = np.full(len(chances), 1 / len(chances))
+    shares = np.full(len(probabilities), 1 / len(probabilities))
     for _ in range(HALF_STEPS):
-        weights = task.weights / task.curvature(shares @ chances)
-        shares = (shares + _least_squares_blend(task.y - chances, weights)) / 2
+        weights = task.weights / task.curvature(shares @ probabilities)
+        shares = (shares + _least_squares_blend(task.y - probabilities, weights)) / 2
     return shares
 
 

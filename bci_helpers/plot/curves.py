@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 from bci_helpers import curves
 from bci_helpers.core.blocks import Array
 from bci_helpers.plot.style import COLOURS, axes, literal
-from bci_helpers.result import Result
+from bci_helpers.result import Result, fitted_study
 
 
 def dose_response(curve: Mapping[Any, Result], *, ax: Axes | None = None) -> Axes:
@@ -56,7 +56,7 @@ def survival(effect: Result | Mapping[Any, Result], *, ax: Axes | None = None) -
     effects, ax = [*effect.values()] if isinstance(effect, Mapping) else [effect], axes(ax)
     lines: dict[str, tuple[pd.DataFrame, Array]] = {}  # each curve, and its rows' times
     for each in effects:
-        table, source = curves.survival(each, 0.95), curves.fitted_study(each, "survival")
+        table, source = curves.survival(each, 0.95), fitted_study(each, "survival")
         study = source.study
         assert study.follow_up is not None
         for arm in 0, source.arm:
