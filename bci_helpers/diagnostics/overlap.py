@@ -12,7 +12,7 @@ from bci_helpers.core.limits import MAX_LEVELS
 from bci_helpers.core.study import Study
 from bci_helpers.core.tables import is_binary
 from bci_helpers.errors import OverlapError, listing
-from bci_helpers.models.additive import screening_log_odds
+from bci_helpers.models.screening import screening_log_odds
 
 REMOTE = np.log(20)
 TOLERATED_SHARE = 0.05  # of the target's rows: a fringe, for which the outcome model may answer

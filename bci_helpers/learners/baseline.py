@@ -10,9 +10,9 @@ import numpy as np
 
 from bci_helpers.core.blocks import Array
 from bci_helpers.core.stabilise import LINKS
+from bci_helpers.learners.basis import AdditiveBasis
 from bci_helpers.learners.ridge import FIRST_PENALTY, MAX_MOVE
 from bci_helpers.learners.task import FOLDS, Prediction, Task
-from bci_helpers.models.additive import AdditiveBasis
 
 SLIVER = 0.1  # of a row at the overall mean, which keeps an arm with no events in range
 SWEEPS = 6  # of backfitting to find the postcodes' variance, and as many again to settle

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from bci_helpers.core.blocks import Array, sum_blocks
-from bci_helpers.models.additive import ordinary_range
+from bci_helpers.learners.basis import ordinary_range
 
 MAX_INDICATORS = 30  # a category with more levels gets an effect a level, not a column a level
 REDUNDANT = 1e-11  # the share of a column's variance that rounding alone leaves unexplained

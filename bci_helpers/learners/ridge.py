@@ -11,8 +11,8 @@ import numpy as np
 from scipy.linalg import cholesky, helmert, lapack
 
 from bci_helpers.core.blocks import Array, in_parallel, stack_blocks
+from bci_helpers.learners.basis import FREE, updated_precision
 from bci_helpers.learners.task import FOLDS, Prediction, Task
-from bci_helpers.models.additive import FREE, updated_precision
 
 FIRST_PENALTY = 25.0  # before any update, a standardised column moves the outcome by about 0.2
 UPDATES = 6  # of the penalties; twice as many were no more accurate

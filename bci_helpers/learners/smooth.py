@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from bci_helpers.core.blocks import Array
+from bci_helpers.learners.basis import AdditiveBasis
 from bci_helpers.learners.process import Bumps
 from bci_helpers.learners.splines import SPLINE_CELLS, Surface
-from bci_helpers.models.additive import AdditiveBasis, fit_additive
+from bci_helpers.models.screening import fit_additive
 
 BUMPS = 30
 

@@ -7,10 +7,10 @@ import numpy as np
 
 from bci_helpers.core.blocks import Array
 from bci_helpers.learners import products
+from bci_helpers.learners.basis import AdditiveBasis
 from bci_helpers.learners.process import Bumps
 from bci_helpers.learners.ridge import cross_fit_ridge
 from bci_helpers.learners.task import Prediction, Task
-from bci_helpers.models.additive import AdditiveBasis
 
 LINE, PRODUCT, BUMP = 1, 3, 4  # kinds of basis column, numbered as in `AdditiveBasis.groups`
 SPLINE_CELLS = 10_000_000  # 80 MB
@@ -40,7 +40,7 @@ def surface(task: Task, earlier: Mapping[str, Prediction]) -> Prediction:
     leading = additive.leading(min(LEADING, 1 + len(columns) // 10))
     others = np.setdiff1d(np.arange(columns.shape[1]), leading)
     curves = AdditiveBasis.learn(columns[:, leading], SPLINE_CELLS)
-    terms, relevance = _find_terms(task, additive, columns, leading, curves(columns[:, leading]))
+    terms, relevance = find_terms(task, additive, columns, leading, curves(columns[:, leading]))
     if task.arms == 1 and not terms:
         return additive
     count = min(MAX_BUMPS, len(columns) // ROWS_PER_BUMP) if task.arms > 1 else 0
@@ -102,7 +102,7 @@ def _restraint(y: Array) -> Array:
     return np.minimum(1, limit * variance / squares)
 
 
-def _find_terms(
+def find_terms(
     task: Task, additive: Prediction, columns: Array, leading: Array, curves: Array
 ) -> tuple[list[products.Term], Array]:
     """Search the splines' residuals. Return the terms, and each column's relevance with them."""

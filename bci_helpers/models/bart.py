@@ -1,7 +1,7 @@
-"""The BART engine: Bayesian additive regression trees around a smooth additive regression.
+"""The BART engine: Bayesian additive regression trees around a smooth regression.
 
-Trees alone spend their data imitating straight lines with steps. Here a penalised spline in each
-column carries the smooth part, and the trees find the thresholds and interactions that it misses.
+Trees alone spend their data imitating straight lines with steps. Here a penalised regression
+carries the smooth part, and the trees find the thresholds and interactions that it misses.
 """
 
 from dataclasses import dataclass, replace
@@ -17,21 +17,23 @@ from bci_helpers.core.blocks import Array, Block, stack_blocks
 from bci_helpers.core.limits import check_size
 from bci_helpers.core.progress import progress_bar
 from bci_helpers.errors import ConvergenceError, TableError, choose
-from bci_helpers.models.additive import fit_additive
-from bci_helpers.models.bart_features import Features
+from bci_helpers.learners.ridge import REFIT_SHRINKAGE
+from bci_helpers.learners.task import FOLDS, Task
+from bci_helpers.models.bart_features import Coding, Features, fit_ridge
 from bci_helpers.models.base import Fit, both_levels, check_same_rows
-from bci_helpers.models.families import FAMILIES
-from bci_helpers.models.families.base import Family
 from bci_helpers.models.families.links import log_odds
 from bci_helpers.models.forest import Forests, Sampler, predict_trees
 from bci_helpers.models.problem import Problem
 from bci_helpers.models.rows import Rows
 from bci_helpers.models.sampling import diagnose_chains
 
+# The families of rates and costs, and the power of the mean that their variance is taken to follow.
+VARIANCE_POWERS = {"poisson": 1.0, "negativebinomial": 1.5, "gamma": 2.0, "hurdle_gamma": 1.5}
+
+# The rest are heuristics.
 MAX_ROWS = 1_000_000
 MAX_CHAIN_ERROR = 0.2  # in posterior SDs; with four chains, about an R-hat of 1.1
 MAX_EFFECT_RHAT = 1.5
-PILOT_STEPS = 6
 PILOT_DEPTH = 3  # how far below the overall log rate the pilot may go: with no events, −∞
 KNEE = 0.25  # the share of the pilot's rate below which a mean bends away from zero
 
@@ -46,29 +48,18 @@ class Pilot:
     """
 
     coefficients: Array
-    bounds: tuple[float, float]
-
-    @classmethod
-    def learn(cls, smooth: Array, groups: Array, rows: Rows, family: Family) -> "Pilot":
-        """Fit by iteratively reweighted ridge regression, in steps of limited size."""
-        level = family.level(rows)
-        pilot = cls(np.zeros(len(groups)), (level, level))
-        for _ in range(PILOT_STEPS):
-            y, weights = pilot.working_response(smooth, rows, family)
-            coefficients = fit_additive(smooth, groups, y - level, False, weights)[0]
-            coefficients[0] += level
-            top = np.clip((smooth @ coefficients).max(), level, pilot.bounds[1] + 1)
-            pilot = cls(coefficients, (level - PILOT_DEPTH, top))
-        return pilot
+    highest: float  # of the fitted rows' log rates, which are relative to the overall rate
 
     def log_rate(self, smooth: Array) -> Array:
-        return np.clip(smooth @ self.coefficients, *self.bounds)
+        return np.clip(smooth @ self.coefficients, -PILOT_DEPTH, self.highest)
 
-    def working_response(self, smooth: Array, rows: Rows, family: Family) -> tuple[Array, Array]:
-        """Return the working response and its weights."""
+    def linearise(self, task: Task, smooth: Array, variance_power: float) -> Task:
+        """Return the regression of the working response, weighted by its precision."""
         log_rate = self.log_rate(smooth)
-        precision = rows.exposure * np.exp((2 - family.variance_power) * log_rate)
-        return log_rate + rows.y / rows.exposure / np.exp(log_rate) - 1, _weights(rows, precision)
+        weights = task.weights * np.exp((2 - variance_power) * log_rate)
+        weights *= task.weights.sum() / weights.sum()
+        working = log_rate + task.y / np.exp(log_rate) - 1
+        return replace(task, y=working, weights=weights, scale="identity")
 
     def rate(self, smooth: Array, eta: Array) -> Array:
         """Turn fitted working responses into rates, which a smooth bend keeps above zero."""
@@ -83,6 +74,7 @@ class Pilot:
 class BartFit(Fit):
     """A `Fit` whose draws are forests. It has no coefficients to report."""
 
+    coding: Coding
     features: Features
     forests: Forests
     smooth: Array  # draws × coefficients
@@ -90,20 +82,18 @@ class BartFit(Fit):
     origin: float
     unit: float
     pilot: Pilot | None
-    fitted_score: Array | None  # a probit's mean linear predictor, as table rows × chains
-    shift: Array | None = None  # a combination of the stored draws that is added to each of them
+    fitted_score: Array | None  # a probit's mean linear predictor, rows × chains, to save time
+    shift: Array  # a combination of the stored draws that is added to each of them
 
     overfits: ClassVar[bool] = True
 
     @property
     def description(self) -> str:
-        if self.family == "bernoulli":
-            return "bernoulli family"
         if self.pilot is not None:
             return "normal working model of a positive rate"
-        return (
-            "normal working model of the level" if self.family == "ordinal" else "gaussian family"
-        )
+        if self.family == "ordinal":
+            return "normal working model of the level"
+        return super().description
 
     @property
     def n_draws(self) -> int:
@@ -123,57 +113,49 @@ class BartFit(Fit):
         eta = smooth @ self.smooth.T
         if len(columns):
             eta += predict_trees(self.forests, self.features.ranks(columns))
-        if self.shift is not None:
-            eta += (eta @ self.shift)[:, None]
-        return smooth, self.origin + self.unit * eta[:, self.order]
+        return smooth, eta[:, self.order] + (eta @ self.shift)[:, None]
 
     def mean(self, frame: pd.DataFrame) -> Block:
-        columns = self.features.columns(frame)
+        columns = self.coding(frame)
 
         def block(rows: Any) -> Array:
             smooth, eta = self._predict(columns[rows])
             if self.pilot is not None:
-                return self.pilot.rate(smooth, eta)
-            if self.family == "ordinal":
-                return np.clip(eta, 1, len(self.problem.levels))
-            return ndtr(eta) if self.family == "bernoulli" else eta
+                eta = self.pilot.rate(smooth, eta)
+            mean = ndtr(eta) if self.family == "bernoulli" else self.origin + self.unit * eta
+            if self.family == "ordinal":  # whose levels are numbered from 1
+                return np.clip(mean + 1, 1, len(self.problem.levels))
+            return mean
 
         return block
 
     def log_odds(self, frame: pd.DataFrame) -> Block:
         self._require_binary()
-        columns = self.features.columns(frame)
+        columns = self.coding(frame)
         return lambda rows: log_odds(self._predict(columns[rows])[1], "probit")
 
     def central_log_probabilities(self, frame: pd.DataFrame, by_chain: bool = False) -> Array:
-        eta = self._chain_means(frame)
+        self._require_binary()
+        names, eta = list(self.problem.predictors), self.fitted_score
+        if eta is None or not frame[names].equals(self.problem.data[names]):
+            columns = self.coding(frame)
+
+            def chain_means(rows: Any) -> Array:
+                draws = self._predict(columns[rows])[1]
+                return draws.reshape(len(draws), self.chains, -1).mean(axis=2)
+
+            eta = stack_blocks(chain_means, len(frame), self.n_draws)
         return both_levels(log_odds(eta if by_chain else eta.mean(axis=1), "probit"))
 
-    def _chain_means(self, frame: pd.DataFrame) -> Array:
-        self._require_binary()
-        names, data = list(self.problem.predictors), self.problem.data
-        stored = self.fitted_score
-        if stored is not None and len(frame) == len(data) and frame[names].equals(data[names]):
-            return stored if stored.shape[1] == self.chains else stored.mean(axis=1, keepdims=True)
-        columns = self.features.columns(frame)
-
-        def block(rows: Any) -> Array:
-            eta = self._predict(columns[rows])[1]
-            return eta.reshape(len(eta), self.chains, -1).mean(axis=2)
-
-        return stack_blocks(block, len(frame), self.n_draws)
-
     def select(self, draws: Array) -> Self:
-        return replace(self, order=self.order[draws], chains=1)
+        return replace(self, order=self.order[draws], chains=1, fitted_score=None)
 
     def shifted(self, combination: Array) -> Self:
         """Add a combination of the draws, whose weights sum to zero, to each linear predictor.
 
         A weighted sum of forests is a forest, so the result still predicts any row in any arm.
         """
-        shift = np.bincount(self.order, combination, len(self.smooth))
-        if self.shift is not None:
-            shift += self.shift
+        shift = self.shift + np.bincount(self.order, combination, len(self.shift))
         return replace(self, shift=shift, fitted_score=None)
 
     def check(self, draws: Array) -> dict[str, float]:
@@ -200,50 +182,48 @@ def fit_bart(
     shared: dict[str, Any], rows: Rows, propensity: Fit | None, draws: int, rng: np.random.Generator
 ) -> BartFit:
     """Sample a probit model for a binary response, and otherwise a normal one."""
-    problem, family = shared["problem"], FAMILIES[shared["family"]]
-    _check(problem, shared["family"], propensity)
+    problem, family = shared["problem"], shared["family"]
+    _check(problem, family, propensity)
+    arm = np.zeros(len(rows.y))
     if propensity is not None:
-        problem = _with_predictors_of(propensity, problem)
-    features = Features.learn(problem, rows.index, propensity)
+        problem, arm = _with_predictors_of(propensity, problem), propensity.problem.y[rows.index]
+    coding = Coding.learn(problem.design, propensity, problem.data[problem.weights > 0])
+    task, origin, unit = _standardised(coding(problem.data)[rows.index], rows, family, rng)
+    features = Features.learn(task, arm, coding.recipes)
     check_size(len(problem.data), len(features.groups))
-    columns, binary = features.columns(problem.data)[rows.index], shared["family"] == "bernoulli"
 
-    def target(features: Features) -> tuple[Array, Array, Pilot | None]:
-        if family.link != "log":
-            return rows.y + (shared["family"] == "ordinal"), rows.weights, None
-        smooth = features.smooth(columns)
-        pilot = Pilot.learn(smooth, features.groups, rows, family)
-        return *pilot.working_response(smooth, rows, family), pilot
-
-    y, weights, pilot = target(features)
-    origin = 0.0 if binary else np.average(y, weights=weights)
-    unit = 1.0 if binary else np.sqrt(np.average((y - origin) ** 2, weights=weights)) or 1.0
-    screened = features.with_products(columns, (y - origin) / unit, weights, binary)
-    if screened is not features:
-        features, (y, weights, pilot) = screened, target(screened)
-    ranks, basis = features.ranks(columns), features.smooth(columns)
-    sampler = Sampler(ranks, basis, features.groups, (y - origin) / unit, weights, binary)
+    basis, pilot = features.smooth(task.columns), None
+    ridge = fit_ridge(task, basis, features.groups)
+    if task.scale == "identity":  # shrinkage leaves confounding behind, as in the stack's refit
+        ridge = ridge._replace(precision=REFIT_SHRINKAGE * ridge.precision)
+    elif task.scale == "log":
+        pilot = Pilot(ridge.coefficients, (basis @ ridge.coefficients).max())
+        task = pilot.linearise(task, basis, VARIANCE_POWERS[family])
+        ridge = fit_ridge(task, basis, features.groups)
+    sampler = Sampler(task, features.ranks(task.columns), basis, ridge)
 
     # A chain of trees explores slowly, so a longer run gets more chains as well as longer ones.
     chains = 4 if draws < 800 else 8 if draws < 3200 else 16
     per_chain = ceil(draws / chains)
-    stores_score = binary and len(y) == len(problem.data)  # saves predicting a propensity again
-    smooth, totals = [], np.zeros((chains, len(y) if stores_score else 0))
+    smooth, totals = [], np.zeros((chains, len(rows.y)))
     with progress_bar(chains * per_chain, "BART") as bar:
-        for total, stream in zip(totals, rng.spawn(chains), strict=True):
+        for chain, stream in enumerate(rng.spawn(chains)):
             for coefficients, fitted in sampler.chain(per_chain, stream):
                 smooth.append(coefficients)
-                total += fitted[: len(total)]
+                totals[chain] += fitted
                 bar.update()
+    stores_score = family == "bernoulli" and len(rows.y) == len(problem.data)
     return BartFit(
         **shared | {"problem": problem},
         engine="bart",
         diagnostics={"trees": sampler.forests.num_trees, "chains": chains},
         chains=chains,
+        coding=coding,
         features=features,
         forests=sampler.forests,
         smooth=np.array(smooth),
         order=np.arange(len(smooth)),
+        shift=np.zeros(len(smooth)),
         origin=origin,
         unit=unit,
         pilot=pilot,
@@ -251,9 +231,21 @@ def fit_bart(
     )
 
 
-def _weights(rows: Rows, precision: Array) -> Array:
-    """Multiply the rows' weights by their precisions, keeping the total."""
-    return rows.weights * precision / rows.average(precision)
+def _standardised(
+    columns: Array, rows: Rows, family: str, rng: np.random.Generator
+) -> tuple[Task, float, float]:
+    """Return the regression of a response of order 1, and that response's origin and unit."""
+    y = rows.y / rows.exposure
+    weights = rows.weights * rows.exposure / rows.average(rows.exposure)
+    mean = np.average(y, weights=weights)
+    if family == "bernoulli":
+        scale, origin, unit = "logit", 0.0, 1.0
+    elif family in VARIANCE_POWERS:
+        scale, origin, unit = "log", 0.0, mean
+    else:
+        scale, origin, unit = "identity", mean, np.sqrt(rows.average((y - mean) ** 2)) or 1.0
+    one_arm, folds = np.zeros(len(y), int), rng.permutation(len(y)) % FOLDS
+    return Task(columns, [], one_arm, (y - origin) / unit, weights, folds, scale), origin, unit
 
 
 def _check(problem: Problem, family: str, propensity: Fit | None) -> None:
@@ -272,9 +264,7 @@ def _check(problem: Problem, family: str, propensity: Fit | None) -> None:
 
 
 def _with_predictors_of(propensity: Fit, problem: Problem) -> Problem:
-    """Add the propensity's predictors, on which the outcome now depends through its score."""
+    """Add the propensity's predictors, on which the outcome depends through its score."""
     more = [name for name in propensity.problem.predictors if name not in problem.predictors]
-    data = problem.data.copy(deep=False)
-    for name in more:
-        data[name] = propensity.problem.data[name]
+    data = problem.data.join(propensity.problem.data[more])
     return replace(problem, data=data, predictors=(*problem.predictors, *more))

@@ -1,130 +1,124 @@
-"""What BART sees of a row: ranks for its trees, and a basis for its smooth part."""
+"""What BART sees of a row: ranks for its trees, and the stack's `Surface` for its smooth part."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from bci_helpers.core.blocks import Array
-from bci_helpers.models.additive import AdditiveBasis, fit_additive
+from bci_helpers.core.blocks import Array, serial_blas
+from bci_helpers.core.stabilise import LINKS
+from bci_helpers.learners.baseline import averages
+from bci_helpers.learners.basis import AdditiveBasis
+from bci_helpers.learners.columns import Recipe, code, recode
+from bci_helpers.learners.process import Bumps
+from bci_helpers.learners.ridge import Regression
+from bci_helpers.learners.splines import LEADING, SPLINE_CELLS, Surface, find_terms, splines
+from bci_helpers.learners.task import Task
 from bci_helpers.models.base import Fit
 from bci_helpers.models.design import Design
-from bci_helpers.models.families.links import expit
-from bci_helpers.models.priors import fences
-from bci_helpers.models.problem import Problem
 
-SCREENING_ROUNDS = 2
-SPLINE_CELLS = 10_000_000
-RANK_GRID = 256
+# Heuristics. On Kang and Schafer's design, 30 bumps left a little more bias and 100 no less.
+BUMPS = 50
+RANKS = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Coding:
+    """Codes the design's columns, and the propensity score's log odds, as the stack would."""
+
+    design: Design
+    propensity: Fit | None
+    recipes: list[Recipe]
+
+    @classmethod
+    def learn(cls, design: Design, propensity: Fit | None, frame: pd.DataFrame) -> "Coding":
+        raw = _raw_columns(design, propensity, frame)
+        # One at a time, or a logistic regression's score would be left out as redundant.
+        recipes = [recipe for name in raw for recipe in code(raw[[name]]).recipes]
+        return cls(design, propensity, recipes or [Recipe(0)])
+
+    def __call__(self, frame: pd.DataFrame) -> Array:
+        return recode(self.recipes, _raw_columns(self.design, self.propensity, frame))
+
+
+def _raw_columns(design: Design, propensity: Fit | None, frame: pd.DataFrame) -> pd.DataFrame:
+    """Return the design's columns, which are numbered, and the scores, which are named."""
+    raw = pd.DataFrame(design.fixed(frame))
+    if propensity is None:
+        return raw
+    central = propensity.central_log_probabilities(propensity.problem.recode(frame))
+    return raw.join(pd.DataFrame(central[:, 1:] - central[:, :1]).add_prefix("score"))
 
 
 @dataclass(frozen=True, eq=False)
 class Features:
-    """A coding of the design's columns and the propensity's log odds, fixed on the fitted rows."""
+    """The trees' and the smooth part's inputs, as functions of the coded columns."""
 
-    design: Design
-    propensity: Fit | None
-    varying: Array  # which of the columns are not constant
-    treatment: Array  # which of those mark an arm, if the treatment is known
-    is_score: Array  # which of the others come from the propensity
-    bounds: Array  # the others' fences, as 2 × columns
     cuts: list[Array]
-    basis: AdditiveBasis
-    treatment_mean: Array
+    surface: Surface
+    treatment: Array  # the positions of the columns that mark an arm, if the treatment is known
+    scores: Array  # and of those that hold the propensity score
 
     @classmethod
-    def learn(cls, problem: Problem, fitted: Array, propensity: Fit | None) -> "Features":
-        """Fix the coding on the rows at the positions ``fitted``."""
-        columns = _columns(problem.design, propensity, problem.data)[fitted]
-        varying = np.ptp(columns, axis=0) > 0
-        scores = 0 if propensity is None else max(len(propensity.problem.levels), 2) - 1
-        is_score = (np.arange(len(varying)) >= len(varying) - scores)[varying]
-        columns = columns[:, varying]
-        treatment = np.zeros(columns.shape[1], bool)
-        if propensity is not None:
-            arms = propensity.problem.y[fitted]
-            treatment[_arm_dummies(columns[:, ~is_score], arms, scores)] = True
-        grid = np.linspace(0, 1, RANK_GRID)
-        cuts = [np.unique(np.quantile(each, grid, method="lower")) for each in columns.T]
-        others = columns[:, ~treatment]
-        bounds = np.reshape([fences(each) for each in others.T], (-1, 2)).T
+    @serial_blas()  # so that the number of cores cannot change which terms are found
+    def learn(cls, task: Task, arm: Array, recipes: list[Recipe]) -> "Features":
+        """Search the residuals of an additive fit for steps, products and relevant columns."""
+        columns, every = task.columns[task.rows].astype(float), np.arange(len(recipes))
+        room = SPLINE_CELLS // len(task.y)  # in columns, since the sampler holds every row's basis
+        curves = AdditiveBasis.learn(columns, room * len(columns))
+        additive = splines(task, {"averages": averages(task, {})})
+        leading = additive.leading(LEADING)
+        terms, relevance = find_terms(task, additive, columns, leading, curves(columns))
+        bumps = Bumps(columns, relevance, min(BUMPS, room) if task.scale == "identity" else 1)
+
+        quantiles = np.quantile(columns, np.linspace(0, 1, RANKS), axis=0, method="lower")
+        by_arm = pd.DataFrame(task.columns).groupby(arm)
+        fixed_by_arm = (by_arm.min() == by_arm.max()).all()
+        is_score = [isinstance(recipe.name, str) and not recipe.beyond for recipe in recipes]
         return cls(
-            design=problem.design,
-            propensity=propensity,
-            varying=varying,
-            treatment=treatment,
-            is_score=is_score[~treatment],
-            bounds=bounds,
-            cuts=cuts,
-            basis=AdditiveBasis.learn(_split_tails(others, bounds), SPLINE_CELLS),
-            treatment_mean=columns[:, treatment].mean(axis=0),
+            cuts=[np.unique(each) for each in quantiles.T],
+            surface=Surface(every, curves, terms, bumps, others=every[:0]),
+            treatment=every[fixed_by_arm & (np.ptp(columns, axis=0) > 0)],
+            scores=every[is_score],
         )
-
-    def with_products(self, columns: Array, y: Array, weights: Array, binary: bool) -> "Features":
-        """Screen for pairwise interactions, which trees are slow to find among many columns."""
-        features = self
-        for _ in range(SCREENING_ROUNDS):
-            smooth = features.smooth(columns)
-            eta = smooth @ fit_additive(smooth, features.groups, y, binary, weights)[0]
-            residual = weights * (y - (expit(eta) if binary else eta))
-            basis = features.basis.with_products(self._covariates(columns), residual)
-            if basis.products == features.basis.products:
-                break
-            features = replace(features, basis=basis)
-        return features
-
-    def columns(self, frame: pd.DataFrame) -> Array:
-        return _columns(self.design, self.propensity, frame)[:, self.varying]
 
     def ranks(self, columns: Array) -> Array:
         """Rank each column, so that neither units nor skewness affect where a tree can split."""
-        ranked = [
-            np.searchsorted((cuts[1:] + cuts[:-1]) / 2 + 1e-7 * np.diff(cuts), values)
-            for cuts, values in zip(self.cuts, columns.T, strict=True)
-        ]
-        return np.column_stack(ranked or [np.zeros(len(columns))]).astype(float)
+        return np.column_stack(list(map(np.searchsorted, self.cuts, columns.T))).astype(float)
 
     def smooth(self, columns: Array) -> Array:
-        """Evaluate the basis, and again times each arm, whose effect may vary smoothly."""
-        basis = self.basis(self._covariates(columns))
-        if not self.treatment.any():
-            return basis
-        arms = columns[:, self.treatment] - self.treatment_mean
-        return np.hstack([basis, *(basis * arm[:, None] for arm in arms.T)])
+        """Evaluate the surface, and its curves again times each arm, whose effect may vary."""
+        basis = self.surface(columns)
+        curves = basis[:, : len(self.surface.curves.groups)]
+        return np.hstack([basis, *(curves * columns[:, [arm]] for arm in self.treatment)])
 
     @property
     def groups(self) -> Array:
-        """Which smooth coefficients share a prior; the treatment and the propensity are free."""
-        main = self.basis.groups
-        interactions = main + np.outer(main[:, 0] > 0, [3, 0])
-        main[1 + np.flatnonzero(self.is_score), 0] = 0
-        return np.vstack([main, *[interactions] * self.treatment.sum()])
-
-    def _covariates(self, columns: Array) -> Array:
-        return _split_tails(columns[:, ~self.treatment], self.bounds)
+        """As `AdditiveBasis.groups`. The treatment and the propensity score are not shrunk."""
+        shared, varying = self.surface.groups, self.surface.curves.groups
+        shared[1 + self.scores, 0] = 0  # their lines, which follow the intercept
+        varying[1:, 0] += shared[:, 0].max()  # new kinds, to be shrunk apart from the shared ones
+        return np.vstack([shared, *[varying] * len(self.treatment)])
 
 
-def _arm_dummies(columns: Array, arms: Array, most: int) -> list[int]:
-    """Find the first column that marks each arm, for every arm but one."""
-    marks = [((arms == arm) == columns.T).all(axis=1) for arm in range(most + 1)]
-    return [each.argmax() for each in marks if each.any()][:most]
+class Ridge(NamedTuple):
+    """A penalised regression's posterior mode, prior precisions and residual variance."""
+
+    coefficients: Array
+    precision: Array
+    variance: float
 
 
-def _split_tails(columns: Array, bounds: Array) -> Array:
-    """Give what lies beyond a column's fences a column of its own.
-
-    A few far-out values, real or codes such as 999, then cannot flatten the line through the rest.
-    """
-    fenced = np.isfinite(bounds[0])
-    if not fenced.any():
-        return columns
-    inside = np.clip(columns, *bounds)
-    return np.hstack([inside, (columns - inside)[:, fenced]])
-
-
-def _columns(design: Design, propensity: Fit | None, frame: pd.DataFrame) -> Array:
-    columns = design.fixed(frame)
-    if propensity is None:
-        return columns
-    central = propensity.central_log_probabilities(propensity.problem.recode(frame))
-    return np.column_stack([columns, central[:, 1:] - central[:, :1]])
+def fit_ridge(task: Task, basis: Array, groups: Array) -> Ridge:
+    """Fit ``basis``, whose first column is 1, with penalties chosen by empirical Bayes."""
+    link, _ = LINKS[task.scale]
+    basis, y, weights = basis[task.rows], task.y[task.rows], task.weights[task.rows]
+    offset = np.full(len(y), link(np.average(y, weights=weights)))
+    penalty, (coefficients,), _ = Regression(task, basis, np.arange(0)).tune(groups, offset)
+    # The penalised sum of squares is about nσ², however many coefficients there are.
+    misfit = weights @ (y - offset - basis @ coefficients) ** 2 + penalty @ coefficients**2
+    variance = max(misfit / len(y), 1e-10) if task.scale == "identity" else 1.0
+    # A large table is sampled by outcome, which moves only the intercept (Prentice & Pyke, 1979).
+    coefficients[0] += link(np.average(task.y, weights=task.weights))
+    return Ridge(coefficients, penalty / variance, variance)

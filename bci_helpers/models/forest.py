@@ -11,16 +11,18 @@ import numpy as np
 from scipy.special import ndtr, ndtri
 
 from bci_helpers.core.blocks import Array
-from bci_helpers.models.additive import fit_additive
+from bci_helpers.learners.task import Task
+from bci_helpers.models.bart_features import Ridge
 from bci_helpers.models.sampling import keep_random_state
 
 with keep_random_state():
     import stochtree
 
+# The constants are heuristics, unless they cite a source.
 TREES_PER_COLUMN, MIN_TREES, MAX_TREES = 4, 20, 50
 GROW_SWEEPS = 2  # grow-from-root sweeps (He & Hahn, 2023), which start each chain near the fit
 MIN_WARM_UP = 25
-LOGIT_PER_PROBIT = 1.7
+LOGIT_PER_PROBIT = 1.7  # the usual factor between the two links' coefficients
 LEAF_SHARE = 0.5  # prior guess at the trees' variance, as a share of the smooth fit's residual
 REMEMBERED_BLOCKS = 64  # of about 1 MB each, for all fits together
 
@@ -61,34 +63,31 @@ def _predict_block(forests: Forests, ranks: bytes, rows: int) -> Array:
 
 
 class Sampler:
-    """What the chains share. ``y`` is 0/1 or standardised, with variance σ² / ``weights``.
+    """What the chains share. The task's ``y`` is 0/1, or normal with variance σ² / ``weights``.
 
-    The weights add up to the effective number of rows.
+    The weights add up to the effective number of rows. ``ridge`` is a fit of the ``basis`` alone,
+    which sets the priors and starts each chain.
     """
 
-    def __init__(
-        self, ranks: Array, smooth: Array, groups: Array, y: Array, weights: Array, binary: bool
-    ) -> None:
-        self.smooth, self.y, self.weights, self.binary = smooth, y, weights, binary
+    def __init__(self, task: Task, ranks: Array, basis: Array, ridge: Ridge) -> None:
+        self.task, self.basis = task, basis
         trees = int(np.clip(TREES_PER_COLUMN * ranks.shape[1], MIN_TREES, MAX_TREES))
         self.forests, self.dataset = Forests(trees), as_dataset(ranks)
-        if np.ptp(weights):  # stochtree's weights multiply a row's variance
-            self.dataset.add_variance_weights(1 / weights)
-        # Fitting the smooth part alone sets its prior variances, by empirical Bayes.
-        self.start, precision, self.variance = fit_additive(smooth, groups, y, binary, weights)
-        if binary:
-            self.start, precision = self.start / LOGIT_PER_PROBIT, precision * LOGIT_PER_PROBIT**2
+        if np.ptp(task.weights):  # stochtree's weights multiply a row's variance
+            self.dataset.add_variance_weights(1 / task.weights)
+        unit = LOGIT_PER_PROBIT if task.scale == "logit" else 1
+        self.start, self.variance = ridge.coefficients / unit, ridge.variance
         # Along these axes the coefficients' prior is N(0, I) and their likelihood is diagonal.
-        prior_sd = precision**-0.5
-        gram = (smooth.T * weights) @ smooth * np.outer(prior_sd, prior_sd)
+        prior_sd = ridge.precision**-0.5 / unit
+        gram = (basis.T * task.weights) @ basis * np.outer(prior_sd, prior_sd)
         information, self.rotation = np.linalg.eigh(gram)
         self.information, self.axes = np.maximum(information, 0), prior_sd[:, None] * self.rotation
 
     def chain(self, draws: int, rng: np.random.Generator) -> Iterator[tuple[Array, Array]]:
         """Add draws to ``forests``, yielding each one's smooth coefficients and fitted values."""
-        rows, width, variance = len(self.y), self.dataset.num_covariates(), self.variance
+        y, weights, binary = self.task.y, self.task.weights, self.task.scale == "logit"
+        (rows, width), variance = self.task.columns.shape, self.variance
         count, warm_up = self.forests.num_trees, max(MIN_WARM_UP, draws // 2)
-        size = round(self.weights.sum())
         typical_leaf = LEAF_SHARE * variance / count
         noise = stochtree.GlobalModelConfig(variance)
         prior = stochtree.ForestModelConfig(
@@ -101,18 +100,16 @@ class Sampler:
             min_samples_leaf=min(5, max(1, rows // 4)),  # stochtree fails if the root cannot split
             max_depth=10,
         )
-        forest, sampler = (
-            stochtree.Forest(count),
-            stochtree.ForestSampler(self.dataset, noise, prior),
-        )
+        forest = stochtree.Forest(count)
+        sampler = stochtree.ForestSampler(self.dataset, noise, prior)
         residual, stream = stochtree.Residual(np.zeros(rows)), stochtree.RNG(rng.integers(2**31))
         leaf_model = stochtree.LeafVarianceModel()  # draws from IG((a + leaves)/2, (b + squares)/2)
         sampler.prepare_for_sampler(self.dataset, residual, forest, 0, np.zeros(1))
-        target, smooth, trees = self.y, self.smooth @ self.start, np.zeros(rows)
+        target, smooth, trees = y, self.basis @ self.start, np.zeros(rows)
 
         for sweep in range(-warm_up, draws):
-            if self.binary:
-                target = _latent(smooth + trees, self.y, rng)
+            if binary:
+                target = _latent(smooth + trees, y, rng)
             residual.update_data(target - smooth - trees)
             sampler.sample_one_iteration(
                 *(self.forests, forest, self.dataset, residual, stream, noise, prior),
@@ -121,21 +118,26 @@ class Sampler:
             )
             trees = target - smooth - residual.get_residual().ravel()
 
-            precision = 1 + self.information / variance
-            pull = (self.weights * (target - trees)) @ self.smooth @ self.axes / variance
-            shock = rng.standard_normal(len(pull)) @ self.rotation
-            coefficients = self.axes @ (pull / precision + shock / np.sqrt(precision))
-            smooth = self.smooth @ coefficients
+            coefficients = self._draw_coefficients(target - trees, variance, rng)
+            smooth = self.basis @ coefficients
 
             # Scaled inverse chi-squared priors, each worth three observations.
-            if not self.binary:
-                squares = self.weights @ (target - smooth - trees) ** 2
-                variance = (3 * self.variance + squares) / rng.chisquare(3 + size)
+            if not binary:
+                squares = weights @ (target - smooth - trees) ** 2
+                variance = (3 * self.variance + squares) / rng.chisquare(3 + weights.sum())
                 noise.update_global_error_variance(float(variance))
             leaf = leaf_model.sample_one_iteration(forest, stream, 3, 3 * typical_leaf)
             prior.update_leaf_model_scale(leaf)
             if sweep >= 0:
                 yield coefficients, smooth + trees
+
+    def _draw_coefficients(self, y: Array, variance: float, rng: np.random.Generator) -> Array:
+        """Draw from the normal posterior of a regression of ``y`` on the basis."""
+        precision = 1 + self.information / variance
+        gradient = (self.task.weights * y) @ self.basis @ self.axes / variance
+        # Rotating the noise makes the draw the same whichever eigenvectors were found.
+        noise = rng.standard_normal(len(gradient)) @ self.rotation
+        return self.axes @ (gradient / precision + noise / np.sqrt(precision))
 
 
 def _latent(eta: Array, y: Array, rng: np.random.Generator) -> Array:

@@ -13,9 +13,9 @@ from sklearn.linear_model import BayesianRidge, Ridge
 
 from bci_helpers.learners import products, ridge, trees
 from bci_helpers.learners.baseline import averages
+from bci_helpers.learners.basis import AdditiveBasis
 from bci_helpers.learners.process import Bumps
 from bci_helpers.learners.task import FOLDS, Prediction, Task, spread_sample
-from bci_helpers.models.additive import AdditiveBasis
 from bci_helpers.models.families.links import CUMULANTS
 
 ROWS = 600

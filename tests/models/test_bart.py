@@ -6,10 +6,11 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+from bci_helpers.learners.task import Task
+from bci_helpers.models.bart_features import fit_ridge
 from scipy.special import ndtr
 
 import bci_helpers as bci
-from bci_helpers.models.additive import AdditiveBasis
 from bci_helpers.models.fitting import fit_problem
 from bci_helpers.models.forest import Sampler
 from bci_helpers.models.problem import column_problem
@@ -55,17 +56,42 @@ def test_the_trees_trust_rows_with_more_weight():
     side, precise = np.repeat([0.0, 1.0], 400), np.tile([True, False], 400)
     y = np.where(precise, side, -side) + rng.normal(0, 0.1, 800)
     intercept, weights = np.ones((800, 1)), np.where(precise, 1.98, 0.02)
-    sampler = Sampler(side[:, None], intercept, np.zeros((1, 2), int), y, weights, False)
+    zeros = np.zeros(800, int)
+    task = Task(side[:, None], [], zeros, y, weights, zeros, "identity")
+    sampler = Sampler(task, task.columns, intercept, fit_ridge(task, intercept, np.array([[0, 0]])))
     fitted = np.mean([each for _, each in sampler.chain(100, rng)], axis=0)
     assert fitted[-1] - fitted[0] == pytest.approx(0.98, abs=0.06)  # 4 posterior SDs
 
 
-def test_screening_finds_a_real_product_among_many_columns():
+def test_it_finds_a_product_among_many_columns():
     rng = np.random.default_rng(0)
-    columns = rng.normal(size=(500, 30))
-    basis = AdditiveBasis.learn(columns, 1e6)
-    residual = columns[:, 3] * columns[:, 17] + rng.normal(size=500)
-    assert basis.with_products(columns, residual).products[0] == (3, 17)
+    table = pd.DataFrame(rng.normal(size=(1000, 30))).add_prefix("x")
+    truth = table["x3"] * table["x17"]
+    data = table[:500].assign(y=truth[:500] + rng.normal(size=500))
+    fit = bci.fit("y ~ " + " + ".join(table), data, engine="bart", draws=100, seed=1)
+    error = fit.predict(table[500:]).mean(axis=0) - truth[500:]
+    assert np.mean(error**2) < truth.var() / 2  # without the product it would be all of it
+
+
+def test_distorted_covariates_leave_a_bias_under_the_posterior_sd():
+    """A sum of curves in Kang and Schafer's transforms, with trees, is biased by two SDs here."""
+    errors, sds = [], []
+    for seed in range(20):
+        study = bci.simulate.kang_schafer(500, seed=seed)
+        fit = bci.fit("y ~ a + z1 + z2 + z3 + z4", study.data, engine="bart", draws=200, seed=1)
+        effect = bci.g_computation(fit, "a")
+        errors.append(effect.mean - study.ate)
+        sds.append(effect.sd)
+    assert abs(np.mean(errors)) < np.mean(sds)
+
+
+def test_a_table_too_large_to_tune_on_keeps_its_rare_events_rate():
+    """The penalties are tuned on all of the events and a sample of the other rows."""
+    y, ones, zeros = 1.0 * (np.arange(50_000) < 500), np.ones(50_000), np.zeros(50_000, int)
+    task = Task(ones[:, None], [], zeros, y, ones, zeros, "logit")
+    assert y[task.rows].mean() > 2 * y.mean()
+    ridge = fit_ridge(task, task.columns, np.array([[0, 0]]))
+    assert ridge.coefficients[0] == pytest.approx(np.log(1 / 99))
 
 
 @pytest.fixture(scope="module")
@@ -118,7 +144,7 @@ def test_separated_arms_have_no_overlap_population_under_trees_either():
 def test_chains_that_disagree_about_the_effect_are_refused(nets):
     outcome = nets[1]
     smooth = outcome.smooth.copy()
-    smooth[:100, smooth.shape[1] // 2] += 0.1  # the treatment's coefficient, in one chain
+    smooth[:100, 1 + outcome.features.treatment] += 0.05  # the treatment's coefficient, in one chain
     with pytest.raises(bci.ConvergenceError, match="chains disagree about the effect"):
         bci.g_computation(replace(outcome, smooth=smooth), "net")
 
@@ -182,7 +208,7 @@ def test_several_arms_from_columns():
     outcome = column_problem(data, [*"uvw"], response="y", y=y, treatment="t")
     propensity = fit_problem(assignment, draws=200, seed=1)
     fit = fit_problem(outcome, engine="bart", propensity=propensity, draws=200, seed=1)
-    assert fit.features.treatment.sum() == fit.features.is_score.sum() == 2
+    assert len(fit.features.treatment) == len(fit.features.scores) == 2
     first, *others = arm_means(fit, "abc")
     for dose, draws in enumerate(others, 1):
         assert_covers(draws - first, dose * (1 + data["v"].mean()))
