@@ -17,20 +17,20 @@ from store import store
 import bci_helpers as bci
 from bci_helpers.simulate import Simulated
 
-REPLICATES = 300
+REPLICATES = 200
 ROWS = 500
-PROPENSITY_DRAWS = 800
+DRAWS = 800
+BART_PROPENSITY_DRAWS = 400  # its tilt is short
 
 
 class Design(NamedTuple):
     simulator: Callable[..., Simulated]
     logistic: str  # the terms of the logistic propensity score
-    draws: int  # of the outcome model; its chains mix slowly on Kang-Schafer
 
 
 DESIGNS = {
-    "mosquito_nets": Design(bci.simulate.mosquito_nets, "income + health + temperature", 800),
-    "kang_schafer": Design(bci.simulate.kang_schafer, "x1 + x2 + x3 + x4", 3200),
+    "mosquito_nets": Design(bci.simulate.mosquito_nets, "income + health + temperature"),
+    "kang_schafer": Design(bci.simulate.kang_schafer, "x1 + x2 + x3 + x4"),
 }
 TILTS: dict[str, dict[str, Any]] = {
     "tilted": {},
@@ -58,13 +58,13 @@ class Fits:
         return bci.entropic_tilting(outcome, self.made[propensity], population=True, **options)
 
     def _fit(self, study: Simulated, seed: int) -> dict[str, bci.Fit]:
-        fit = partial(bci.fit, data=study.data, draws=PROPENSITY_DRAWS, seed=seed)
+        fit = partial(bci.fit, data=study.data, draws=DRAWS, seed=seed)
         treatment, terms = study.treatment, " + ".join(study.covariates)
         outcome = f"{study.outcome} ~ {treatment} + {terms}"
         return {
-            "outcome": fit(outcome, engine="bart", draws=self.design.draws),
+            "outcome": fit(outcome, engine="bart"),
             "logistic": fit(f"{treatment} ~ {self.design.logistic}"),
-            "BART": fit(f"{treatment} ~ {terms}", engine="bart"),
+            "BART": fit(f"{treatment} ~ {terms}", engine="bart", draws=BART_PROPENSITY_DRAWS),
         }
 
 

@@ -20,6 +20,7 @@ from bci_helpers.models.design import Design
 
 # Heuristics. On Kang and Schafer's design, 30 bumps left a little more bias and 100 no less.
 BUMPS = 50
+BUMP_CELLS = 200_000  # every sweep reads them, so a large table leaves more to its trees
 RANKS = 256
 
 
@@ -65,12 +66,13 @@ class Features:
     def learn(cls, task: Task, arm: Array, recipes: list[Recipe]) -> "Features":
         """Search the residuals of an additive fit for steps, products and relevant columns."""
         columns, every = task.columns[task.rows].astype(float), np.arange(len(recipes))
-        room = SPLINE_CELLS // len(task.y)  # in columns, since the sampler holds every row's basis
-        curves = AdditiveBasis.learn(columns, room * len(columns))
+        curves = AdditiveBasis.learn(columns, SPLINE_CELLS * len(columns) / len(task.y))
         additive = splines(task, {"averages": averages(task, {})})
         leading = additive.leading(LEADING)
         terms, relevance = find_terms(task, additive, columns, leading, curves(columns))
-        bumps = Bumps(columns, relevance, min(BUMPS, room) if task.scale == "identity" else 1)
+        # A yes/no response or a rate says too little about a row to repay a Gaussian process.
+        count = min(BUMPS, 1 + BUMP_CELLS // len(task.y)) if task.scale == "identity" else 1
+        bumps = Bumps(columns, relevance, count)
 
         quantiles = np.quantile(columns, np.linspace(0, 1, RANKS), axis=0, method="lower")
         by_arm = pd.DataFrame(task.columns).groupby(arm)

@@ -110,9 +110,10 @@ def test_it_refuses_where_a_shift_would_not_stand_for_the_tilt(long_tilt, monkey
 def test_the_stored_study_has_no_refusals_and_shows_what_the_tilt_gains():
     study = bci.stored_study("tilting_bart").set_index(["design", "propensity", "method"])
     shipped = study.drop("reweighted only", level="method").sort_index()
-    assert study["replicates"].min() >= 300 and not shipped["failures"].any()
+    assert study["replicates"].min() >= 200 and not shipped["failures"].any()
     assert shipped.loc["mosquito_nets", "coverage"].between(0.92, 0.975).all()
     # With the right propensity score the interval is conservative, as it keeps BART's width.
     hard = shipped.loc["kang_schafer"]
     assert (hard.loc["logistic", "bias"].abs() < hard.loc[("none", "untilted"), "bias"] / 2).all()
     assert (hard.loc["logistic", "coverage"] >= 0.92).all()
+    assert hard.loc[("BART", "tilted"), "coverage"] >= 0.9

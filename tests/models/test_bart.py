@@ -144,7 +144,9 @@ def test_separated_arms_have_no_overlap_population_under_trees_either():
 def test_chains_that_disagree_about_the_effect_are_refused(nets):
     outcome = nets[1]
     smooth = outcome.smooth.copy()
-    smooth[:100, 1 + outcome.features.treatment] += 0.05  # the treatment's coefficient, in one chain
+    smooth[:100, 1 + outcome.features.treatment] += (
+        0.05  # the treatment's coefficient, in one chain
+    )
     with pytest.raises(bci.ConvergenceError, match="chains disagree about the effect"):
         bci.g_computation(replace(outcome, smooth=smooth), "net")
 
