@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
-from bci_helpers.learners.task import Task
-from bci_helpers.models.bart_features import fit_ridge
 from scipy.special import ndtr
 
 import bci_helpers as bci
+from bci_helpers.learners.task import Task
+from bci_helpers.models.bart_features import fit_ridge
 from bci_helpers.models.fitting import fit_problem
 from bci_helpers.models.forest import Sampler
 from bci_helpers.models.problem import column_problem
