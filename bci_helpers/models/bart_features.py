@@ -70,7 +70,7 @@ class Features:
         additive = splines(task, {"averages": averages(task, {})})
         leading = additive.leading(LEADING)
         terms, relevance = find_terms(task, additive, columns, leading, curves(columns))
-        # A yes/no response or a rate says too little about a row to repay a Gaussian process.
+        # A heuristic: a yes/no response or a rate is too noisy to repay a Gaussian process.
         count = min(BUMPS, 1 + BUMP_CELLS // len(task.y)) if task.scale == "identity" else 1
         bumps = Bumps(columns, relevance, count)
 
