@@ -13,10 +13,7 @@ from bci_helpers.core.blocks import Array
 from bci_helpers.core.study import Study, are_counts, is_skewed
 from bci_helpers.designs.analysis import Model
 from bci_helpers.errors import choose
-from bci_helpers.estimators.inputs import Propensity
-from bci_helpers.estimators.survival import Survival
 from bci_helpers.learners.basis import capped
-from bci_helpers.learners.stack import Chances, Outcomes
 from bci_helpers.models.base import Fit
 from bci_helpers.models.families import FAMILIES
 from bci_helpers.models.fitting import fit_problem

@@ -1,15 +1,19 @@
-"""The one loop by which every estimator avoids holding a whole rows × draws matrix."""
+"""Work in blocks and threads, so that no estimator holds a whole rows × draws matrix."""
 
+import random
+import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import cache, reduce
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import LibController, ThreadpoolController
 
 type Array = NDArray[Any]
 type Block = Callable[[Any], Array]
@@ -17,8 +21,12 @@ type Block = Callable[[Any], Array]
 
 BLOCK_CELLS = 2**17  # 1 MB of floats: a block and its temporaries stay in the CPU's cache
 BLOCKS_PER_THREAD = 4  # fewer do not repay starting a thread
-# While BLAS is held to one thread, the caller may start as many as BLAS had. Those start none.
-_LENT_THREADS: ContextVar[int] = ContextVar("lent_threads", default=0)
+WORKER = "bci_helpers"  # the names of the threads that this module starts begin with this
+NEVER_DRAW = WORKER, "tqdm_monitor"  # threads that use no global random generator
+
+# A BLAS on pthreads has one limit for the whole process, which `serial_blas`'s holders share.
+_blas_lock, _import_lock = threading.RLock(), threading.RLock()
+_holders: list[list[int]] = []  # for each, the libraries' threads before the first came
 
 
 def sum_blocks(block: Block, length: int, width: int) -> Array:
@@ -49,7 +57,7 @@ def in_parallel[T, R](work: Callable[[T], R], items: Sequence[T], cells: float =
     """Do the items on as many threads as BLAS may use, unless all together are a few ``cells``."""
     if len(items) == 1 or cells < BLOCKS_PER_THREAD * BLOCK_CELLS or _allowed_threads() == 1:
         return [work(item) for item in items]
-    with serial_blas(), ThreadPoolExecutor(_allowed_threads()) as pool:
+    with serial_blas(), ThreadPoolExecutor(_allowed_threads(), WORKER) as pool:
         return list(pool.map(work, items))
 
 
@@ -58,7 +66,7 @@ def alongside[L, S](long: Callable[[], L], short: Callable[[], S]) -> tuple[L, S
     if _allowed_threads() == 1:
         early = short()
         return long(), early
-    with serial_blas(), ThreadPoolExecutor(1) as pool:
+    with serial_blas(), ThreadPoolExecutor(1, WORKER) as pool:
         pending = pool.submit(short)
         try:
             late = long()
@@ -69,18 +77,62 @@ def alongside[L, S](long: Callable[[], L], short: Callable[[], S]) -> tuple[L, S
 
 @contextmanager
 def serial_blas() -> Iterator[None]:
-    """Hold BLAS to one thread for a while."""
-    token = _LENT_THREADS.set(_allowed_threads())
+    """Hold BLAS to one thread for a while. The last holder to leave lifts the limit."""
+    libraries = _blas().lib_controllers
+    per_thread = [each.filepath for each in libraries if not _is_shared(each)]
+    with _blas_lock:
+        _holders.append(_blas_threads())
+        _set_shared_limits([1] * len(libraries))
     try:
-        with _blas().limit(limits=1):
+        with _blas().select(filepath=per_thread).limit(limits=1):
             yield
     finally:
-        _LENT_THREADS.reset(token)
+        with _blas_lock:
+            before = _holders.pop()
+            if not _holders:
+                _set_shared_limits(before)
+
+
+def _is_shared(library: LibController) -> bool:
+    return getattr(library, "threading_layer", None) == "pthreads"
+
+
+def _set_shared_limits(counts: list[int]) -> None:
+    for library, count in zip(_blas().lib_controllers, counts, strict=True):
+        if _is_shared(library):
+            library.set_num_threads(count)
+            # Recent threadpoolctl lets no other thread lift a limit until its setter hands it over.
+            if hasattr(library, "clear_controlling_thread"):
+                library.clear_controlling_thread()
+
+
+def import_quietly(name: str) -> ModuleType:
+    """Import a library that may draw from the global random generators as it loads.
+
+    JAX and Rich do, and ArviZ, PyMC, scikit-learn and LightGBM load them. The draws are undone
+    only if the program has a single thread of its own, or another thread's would be undone too.
+    """
+    with _import_lock:
+        callers = [each for each in threading.enumerate() if not each.name.startswith(NEVER_DRAW)]
+        if name in sys.modules or len(callers) > 1:
+            return import_module(name)
+        numpy_state, python_state = np.random.get_state(legacy=False), random.getstate()  # noqa: NPY002
+        module = import_module(name)
+        np.random.set_state(numpy_state)  # noqa: NPY002
+        random.setstate(python_state)
+        return module
 
 
 def _allowed_threads() -> int:
-    counts = (library.num_threads for library in _blas().lib_controllers)
-    return _LENT_THREADS.get() or min(counts, default=1)
+    """Let a caller start as many threads as BLAS may use. Those start none."""
+    is_worker = threading.current_thread().name.startswith(WORKER)
+    return 1 if is_worker else min(_blas_threads(), default=1)
+
+
+def _blas_threads() -> list[int]:
+    """Count the threads that each BLAS library has when nobody holds it."""
+    with _blas_lock:
+        return _holders[0] if _holders else [each.num_threads for each in _blas().lib_controllers]
 
 
 @cache

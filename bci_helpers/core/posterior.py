@@ -26,12 +26,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-from scipy.special import expit, logit
+from scipy.special import logit
 
 from bci_helpers.core.blocks import Array
+from bci_helpers.core.links import LINKS
 from bci_helpers.core.sample import Bootstrap, Sample
 
-LINKS = {"identity": (np.asarray, np.asarray), "log": (np.log, np.exp), "logit": (logit, expit)}
 MIN_DF = 2.0  # two clusters in each arm have this many degrees of freedom
 TINY = 1e-15  # keeps a mean off the very edge of its range
 DONORS = 1000  # residuals that are kept for the prior to pick from

@@ -8,7 +8,8 @@ import numpy as np
 from scipy.special import betaincinv, gammaincinv, ndtr, stdtrit
 
 from bci_helpers.core.blocks import Array
-from bci_helpers.core.posterior import LINKS, Information
+from bci_helpers.core.links import LINKS
+from bci_helpers.core.posterior import Information
 from bci_helpers.core.question import CONTRASTS, link_slope, take_contrast
 
 

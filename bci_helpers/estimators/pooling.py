@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import softmax
 
 from bci_helpers.core.blocks import Array
-from bci_helpers.core.posterior import LINKS
+from bci_helpers.core.links import LINKS
 from bci_helpers.core.question import CONTRASTS, link_slope
 from bci_helpers.core.sample import entropy
 from bci_helpers.effect import Effect, Effects

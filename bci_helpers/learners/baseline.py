@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from bci_helpers.core.blocks import Array
-from bci_helpers.core.stabilise import LINKS
+from bci_helpers.core.links import LINKS
 from bci_helpers.learners.basis import AdditiveBasis
 from bci_helpers.learners.ridge import FIRST_PENALTY, MAX_MOVE
 from bci_helpers.learners.task import FOLDS, Prediction, Task

@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 from scipy.linalg import cholesky, helmert, lapack
 
-from bci_helpers.core.blocks import Array, in_parallel, stack_blocks
+from bci_helpers.core.blocks import Array, in_parallel, stack_blocks, sum_blocks
 from bci_helpers.learners.basis import FREE, updated_precision
 from bci_helpers.learners.task import FOLDS, Prediction, Task
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from bci_helpers.core.blocks import Array
+from bci_helpers.core.links import expit
 from bci_helpers.core.study import FOLDS
-from bci_helpers.models.families.links import expit
 
 # The corrected estimate's bias is a product of two models' errors, so a sample can train them.
 # The sample grows with the table, so that the bias still falls faster than the standard error.

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from bci_helpers.core.blocks import Array, in_parallel
+from bci_helpers.core.blocks import Array, import_quietly, in_parallel
 from bci_helpers.learners.splines import LEADING
 from bci_helpers.learners.task import FOLDS, Prediction, Task
-from bci_helpers.models.sampling import keep_random_state
 
 OBJECTIVES = {"identity": "regression", "logit": "cross_entropy", "log": "poisson"}
 TREES = 30  # few and small, as they start from a good fit; the stack decides how far to trust them
@@ -30,9 +29,7 @@ SETTINGS = {
 
 def trees(task: Task, earlier: Mapping[str, Prediction]) -> Prediction:
     """Boost from the ``interactions`` learner, on the leading columns and the arm."""
-    with keep_random_state():
-        import lightgbm
-
+    lightgbm = import_quietly("lightgbm")
     start, arms = earlier["interactions"], np.eye(task.arms, dtype=np.float32)
     leading = start.leading(LEADING)
     columns, y = task.columns[:, leading], task.y[task.rows]

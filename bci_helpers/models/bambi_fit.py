@@ -9,11 +9,11 @@ from scipy.special import logit
 
 from bci_helpers.core import tables
 from bci_helpers.core.blocks import Array
+from bci_helpers.core.links import INVERSE_LINKS
 from bci_helpers.errors import ConvergenceError, choose
 from bci_helpers.models.bambi_model import bambi_design, bambi_problem, terms_of
 from bci_helpers.models.base import LinearFit
 from bci_helpers.models.families import ALIASES, FAMILIES
-from bci_helpers.models.families.links import INVERSE_LINKS
 from bci_helpers.models.linear import CategoricalFit, OrdinalFit, TwoPartFit
 from bci_helpers.models.problem import Problem
 from bci_helpers.models.sampling import diagnose_chains

@@ -14,13 +14,13 @@ from scipy.special import ndtr
 
 from bci_helpers.core import tables
 from bci_helpers.core.blocks import Array, Block, stack_blocks
+from bci_helpers.core.links import log_odds
 from bci_helpers.core.progress import progress_bar
-from bci_helpers.errors import ConvergenceError, TableError, choose
+from bci_helpers.errors import ConvergenceError, TableError, check_size, choose
 from bci_helpers.learners.ridge import REFIT_SHRINKAGE
 from bci_helpers.learners.task import FOLDS, Task
 from bci_helpers.models.bart_features import Coding, Features, fit_ridge
 from bci_helpers.models.base import Fit, both_levels, check_same_rows
-from bci_helpers.models.families.links import log_odds
 from bci_helpers.models.forest import Forests, Sampler, predict_trees
 from bci_helpers.models.problem import Problem
 from bci_helpers.models.rows import Rows

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from bci_helpers.core.blocks import Array, serial_blas
-from bci_helpers.core.stabilise import LINKS
+from bci_helpers.core.links import LINKS
 from bci_helpers.learners.baseline import averages
 from bci_helpers.learners.basis import AdditiveBasis
 from bci_helpers.learners.columns import Recipe, code, recode

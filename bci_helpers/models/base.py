@@ -8,12 +8,11 @@ import numpy as np
 import pandas as pd
 
 from bci_helpers.core import tables
-from bci_helpers.core.blocks import Array, Block, stack_blocks, sum_blocks
+from bci_helpers.core.blocks import Array, Block, import_quietly, stack_blocks, sum_blocks
+from bci_helpers.core.links import INVERSE_LINKS, log_odds, softplus
 from bci_helpers.errors import MAX_CELLS, TableError
 from bci_helpers.models.families import FAMILIES
-from bci_helpers.models.families.links import INVERSE_LINKS, log_odds, softplus
 from bci_helpers.models.problem import Problem
-from bci_helpers.models.sampling import keep_random_state
 
 if TYPE_CHECKING:
     from xarray import DataTree
@@ -179,10 +178,7 @@ class Fit(ABC):
             str(name).replace("/", "÷"): values.to_numpy().reshape(self.chains, -1)
             for name, values in self.coefficients.items()
         }
-        with keep_random_state():
-            from arviz_base import from_dict
-
-            return from_dict({"posterior": draws})
+        return import_quietly("arviz_base").from_dict({"posterior": draws})
 
     def __repr__(self) -> str:
         observed, weights = self.problem.observed, self.problem.weights_name

@@ -1,11 +1,11 @@
 """`fit`: from a formula and a table to a `Fit`, by the engine that suits the model."""
 
+import zlib
 from typing import Any
 
 import numpy as np
 
 from bci_helpers.core import tables
-from bci_helpers.core.blocks import Array
 from bci_helpers.core.tables import allows_gaps
 from bci_helpers.errors import ConvergenceError, check_draws, choose
 from bci_helpers.models import laplace
@@ -15,7 +15,7 @@ from bci_helpers.models.glm import GLM, specify
 from bci_helpers.models.linear import from_sample
 from bci_helpers.models.problem import Problem, read_problem
 from bci_helpers.models.rows import Rows, read_rows
-from bci_helpers.models.sampling import Sample, keep_random_state
+from bci_helpers.models.sampling import SamplerOutput
 
 ENGINES = ("auto", "nuts", "laplace", "bart")
 
@@ -136,7 +136,7 @@ def fit_problem(
         raise ValueError('propensity= is for engine="bart".')
     family = choose_family(family, problem)
     rows, triangle = read_rows(problem)
-    fingerprint = _fingerprint(rows, labels_only=family == "categorical")
+    fingerprint = _fingerprint(rows, unordered=family == "categorical")
     rng = np.random.default_rng([int(np.random.default_rng(seed).integers(2**63)), fingerprint])
     shared: dict[str, Any] = {
         "problem": problem,
@@ -157,19 +157,25 @@ def fit_problem(
     return from_sample(shared | {"engine": engine}, model.to_raw, sample)
 
 
-def _fingerprint(rows: Rows, labels_only: bool) -> int:
-    """Tell data sets apart by summaries that ignore row order, names, units and coding."""
+def _fingerprint(rows: Rows, unordered: bool) -> int:
+    """Hash the number of rows, and the response's skewness and correlation with the design.
 
-    def summary(y: Array) -> float:
-        standard = (y - y.mean()) / y.std()
-        explained = standard @ rows.matrix / len(y)
-        return explained @ explained + np.mean(standard**3) ** 2 + np.log(len(y) + np.pi)
+    Mixed into the seed, this gives different data different random numbers. Row order, units and
+    coding change none of the three, so they change no draw.
+    """
+    responses = rows.y == np.unique(rows.y)[:, None] if unordered else rows.y[None]
+    centred = responses - responses.mean(axis=1, keepdims=True)
+    standard = centred / centred.std(axis=1, keepdims=True)
+    skewness = np.linalg.norm(np.mean(standard * standard**2, axis=1))
+    correlation = np.linalg.norm(standard @ rows.matrix) / len(rows.y)
+    # Rounding to about five decimals hides the error of floating-point arithmetic.
+    summary = len(rows.y), round(skewness * 2**16), round(correlation * 2**16)
+    return zlib.crc32(str(summary).encode())
 
-    columns = [1.0 * (rows.y == code) for code in np.unique(rows.y)] if labels_only else [rows.y]
-    return int(sum(map(summary, columns)) * 1e5)
 
-
-def _sample(model: GLM, engine: str, draws: int, rng: np.random.Generator) -> tuple[str, Sample]:
+def _sample(
+    model: GLM, engine: str, draws: int, rng: np.random.Generator
+) -> tuple[str, SamplerOutput]:
     """Use the fast engine where it is allowed and trustworthy, and NUTS otherwise."""
     reason = laplace.obstacle(model)
     if engine != "nuts" and reason is None:
@@ -179,10 +185,9 @@ def _sample(model: GLM, engine: str, draws: int, rng: np.random.Generator) -> tu
             reason = str(error)
     if engine == "laplace":
         raise ConvergenceError(f'engine="laplace" cannot be used: {reason}. Use engine="auto".')
-    with keep_random_state():
-        from bci_helpers.models import nuts
+    from bci_helpers.models import nuts
 
-        sample = nuts.sample(model, draws, rng)
+    sample = nuts.sample(model, draws, rng)
     if engine == "auto":
         sample.diagnostics["why_nuts"] = reason
     return "nuts", sample

@@ -10,13 +10,11 @@ from functools import lru_cache
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from bci_helpers.core.blocks import Array
+from bci_helpers.core.blocks import Array, import_quietly
 from bci_helpers.learners.task import Task
 from bci_helpers.models.bart_features import Ridge
-from bci_helpers.models.sampling import keep_random_state
 
-with keep_random_state():
-    import stochtree
+stochtree = import_quietly("stochtree")
 
 # The constants are heuristics, unless they cite a source.
 TREES_PER_COLUMN, MIN_TREES, MAX_TREES = 4, 20, 50

@@ -10,16 +10,13 @@ from bci_helpers.core import tables
 from bci_helpers.core.blocks import Array
 from bci_helpers.errors import MAX_LEVELS, TableError, check_size, choose
 from bci_helpers.models.families.base import Family
-from bci_helpers.models.newton import maximise
-from bci_helpers.models.priors import (
-    WIDE,
-    NormalPrior,
-    PriorBuilder,
-)
+from bci_helpers.models.newton import JITTER, Evaluation, newton
+from bci_helpers.models.priors import WIDE, NormalPrior, PriorBuilder, TermPrior
 from bci_helpers.models.problem import Problem
 from bci_helpers.models.rows import Rows
+from bci_helpers.models.sampling import is_prior
 
-FEW_EVENTS = 5  # in a category; with fewer, the prior decides much of its risk
+FEW_EVENTS = 5  # heuristic: with fewer in a category, the prior decides much of its risk
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +29,7 @@ class Part:
 
     @property
     def is_free(self) -> bool:
-        return hasattr(self.prior, "args")
+        return is_prior(self.prior)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +43,7 @@ class GLM:
     start: Array  # θ in the model with no predictors
     unit: float
     prior: NormalPrior
-    other_priors: list[tuple[Array, Any]]  # positions in β, and a prior that is not normal
+    other_priors: list[TermPrior]  # those that are not normal
     groups: list[tuple[Any, Any]]  # a group-level term and its prior
     held: tuple[str, ...] = ()  # the dispersions that are held at the residuals' variance
 
@@ -63,8 +60,11 @@ class GLM:
                 total += self.family.log_likelihood(part.rows, columns, dispersion)
         return np.where(np.isnan(total), -np.inf, total)  # overflow, where no mass lies
 
-    def mode(self, dispersions: Array, start: Array | None = None) -> tuple[Array, Array]:
-        """Return θ's mode and curvature, given the dispersions, under the normal priors alone."""
+    def mode(self, dispersions: Array, start: Array) -> tuple[Array, Array]:
+        """Return θ's mode given the dispersions, and a root of its Laplace covariance.
+
+        Priors that are not normal are left out.
+        """
         root, precision = self.prior.root, self.prior.root.T @ self.prior.root
 
         def derivatives(theta: Array) -> tuple[Array, Array]:
@@ -72,12 +72,23 @@ class GLM:
             for part, dispersion in zip(self.parts, dispersions, strict=True):
                 first, second = self.family.derivatives(part.rows, theta, dispersion)
                 gradient, information = gradient + first, information + second
-            return gradient, information
+            return -gradient, _positive_definite(information)
 
-        def height(theta: Array) -> float:
-            return self.log_posterior(theta[None], dispersions)[0]
+        def evaluate(theta: Array) -> Evaluation:
+            return -self.log_posterior(theta, dispersions), lambda _: derivatives(theta[0])
 
-        return maximise(height, derivatives, self.start if start is None else start)
+        (mode,), (information,) = newton(evaluate, start[None])
+        return mode, np.linalg.cholesky(np.linalg.inv(information))
+
+
+def _positive_definite(information: Array) -> Array:
+    """Where a log posterior is not concave, flip the axes along which it bends upwards."""
+    try:
+        np.linalg.cholesky(information)
+    except np.linalg.LinAlgError:
+        bends, axes = np.linalg.eigh(information)
+        return axes * (np.abs(bends) + JITTER * np.abs(bends).max()) @ axes.T
+    return information + JITTER * np.diag(np.diag(information))
 
 
 def specify(
@@ -90,12 +101,12 @@ def specify(
 ) -> GLM:
     """Combine the user's priors on raw coefficients with defaults for the rest."""
     design, unit = problem.design, family.unit(rows)
+    priors = {design.term_name(name): prior for name, prior in priors.items()}
     own_names = filter(None, [family.dispersion, family.extra])
     names = [*design.terms, *design.groups, *own_names, "common", "group_specific"]
     for name in priors:
         choose(name, names, "name in priors:")
     builder = PriorBuilder(problem, rows, triangle, priors, unit, family.link == "identity")
-    family.check_model(builder)
 
     # A prior of the user's on any slope takes the place of the half events.
     default_slopes = builder.is_default[builder.has_intercept :].all()
@@ -194,7 +205,7 @@ def _split(
     for code in np.unique(own):
         members = rows[own == code].joined(added[theirs == code])
         part = Part(members, f"{family.dispersion}[{labels[code]}]", prior)
-        if family.conjugate and part.is_free and np.ptp(members.y) == 0:
+        if family.link == "identity" and part.is_free and np.ptp(members.y) == 0:
             raise TableError(
                 f"{problem.response!r} has only one value where {by!r} is {labels[code]!r}, so "
                 "those rows cannot have their own sigma. Leave out dispersion_by=."
@@ -205,7 +216,7 @@ def _split(
 
 def _guard_tails(model: GLM) -> GLM:
     """Hold a dispersion at the residuals' variance wherever the likelihood would understate it."""
-    theta = model.mode(model.first_dispersions())[0]
+    theta = model.mode(model.first_dispersions(), model.start)[0]
     amounts = sum(part.rows.weights @ (part.rows.y > 0) for part in model.parts)
     spare, parts, held = 1 - len(model.to_raw) / amounts, [], []
     for part in model.parts:

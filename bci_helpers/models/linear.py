@@ -1,6 +1,6 @@
 """Regressions whose mean needs more than one linear predictor and a link."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -8,13 +8,13 @@ import pandas as pd
 from scipy.linalg import block_diag
 
 from bci_helpers.core.blocks import Array, Block
+from bci_helpers.core.links import INVERSE_LINKS, expit, log_softmax
 from bci_helpers.errors import choose
 from bci_helpers.models.base import Fit, LinearFit
 from bci_helpers.models.design import Design
 from bci_helpers.models.families import FAMILIES
-from bci_helpers.models.families.levels import cuts_from, log_softmax
-from bci_helpers.models.families.links import INVERSE_LINKS, expit
-from bci_helpers.models.sampling import Sample
+from bci_helpers.models.families.levels import cuts_from
+from bci_helpers.models.sampling import SamplerOutput
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -53,9 +53,9 @@ class OrdinalFit(LinearFit):
         )
         width = self.to_raw.shape[1]
         theta = self.theta[:, [*range(width), width + position - 1]]
-        same = {each.name: getattr(self, each.name) for each in fields(self)}
-        same.update(problem=yes_no, family="bernoulli", theta=theta)
-        return ThresholdFit(**same)
+        return ThresholdFit(
+            **vars(self) | {"problem": yes_no, "family": "bernoulli", "theta": theta}
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -116,19 +116,20 @@ class TwoPartFit(LinearFit):
         return lambda rows: inverse_link(matrix[rows] @ rest) * if_positive(rows)
 
 
-def from_sample(shared: dict[str, Any], to_raw: Array, sample: Sample) -> LinearFit:
+def from_sample(shared: dict[str, Any], to_raw: Array, sample: SamplerOutput) -> LinearFit:
     """Make the kind of fit that suits the family from a sampler's draws."""
     family, width = FAMILIES[shared["family"]], len(to_raw)
     shared = shared | {"link": family.link, "diagnostics": sample.diagnostics}
     shared |= {"chains": sample.chains, "auxiliary": sample.auxiliary}
     if shared["family"] == "categorical":
         return CategoricalFit(**shared, theta=sample.theta, to_raw=to_raw)
-    theta, extra = np.hstack([sample.theta[:, :width], *sample.effects]), sample.theta[:, width:]
-    with_groups = block_diag(to_raw, np.eye(theta.shape[1] - width))
+    labels = shared["problem"].design.labels
+    theta, extra = np.hsplit(sample.theta, [len(labels)])
+    with_groups = block_diag(to_raw, np.eye(len(labels) - width))
     if shared["family"] == "ordinal":  # the thresholds absorb the intercept
         theta = np.hstack([theta[:, 1:], cuts_from(extra.T).T - theta[:, :1]])
         return OrdinalFit(**shared, theta=theta, to_raw=with_groups[:, 1:])
     if extra.size:  # a second set of coefficients, on which the mean does not depend
-        names = [f"{family.extra}_{label}" for label in shared["problem"].design.labels[:width]]
+        names = [f"{family.extra}_{label}" for label in labels[:width]]
         shared["auxiliary"] = dict(zip(names, to_raw @ extra.T, strict=True)) | sample.auxiliary
     return LinearFit(**shared, theta=theta, to_raw=with_groups)

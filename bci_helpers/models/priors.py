@@ -6,7 +6,7 @@ reference level or order of the columns, interactions and squares included.
 """
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,7 +17,9 @@ from bci_helpers.models.design import GroupTerm
 from bci_helpers.models.problem import Problem
 from bci_helpers.models.redundancy import invert
 from bci_helpers.models.rows import Rows
+from bci_helpers.models.sampling import is_prior
 
+# These four are heuristics, chosen to keep the defaults weak.
 WIDE = 2.5  # prior SD of the centred intercept, and of Gaussian slopes, in SDs of the response
 LINK_SLOPE = 1.5  # prior SD of the change in log odds or log rate per SD of a predictor
 FAR_OUT = 3  # Tukey's fences lie this many interquartile ranges beyond the quartiles
@@ -43,6 +45,31 @@ class NormalPrior:
     def beside(self, other: "NormalPrior") -> "NormalPrior":
         """Append an independent prior on further parameters."""
         return NormalPrior(block_diag(self.root, other.root), np.append(self.centre, other.centre))
+
+
+class TermPrior(NamedTuple):
+    """The user's prior on some raw coefficients, as written for all of a term's columns."""
+
+    name: str
+    prior: Any
+    to_raw: Array  # turns θ into the coefficients of the columns that were kept
+    width: int
+    kept: Any = slice(None)
+
+    def as_normal(self) -> NormalPrior | None:
+        """Restate the prior on θ, if it is a normal with a fixed mean and SD."""
+        if not is_prior(self.prior):
+            raise TypeError(
+                f"The prior on {self.name!r} must be a bambi.Prior, not {self.prior!r}."
+            )
+        args = {"mu": 0, "sigma": 1} | self.prior.args
+        is_normal = self.prior.name == "Normal" and self.prior.dist is None
+        if not is_normal or len(args) > 2 or any(map(is_prior, args.values())):
+            return None
+        mean, sd = (np.broadcast_to(value, self.width)[self.kept] for value in args.values())
+        if (sd <= 0).any():
+            raise ValueError(f"The prior on {self.name!r} needs a positive sigma.")
+        return NormalPrior(self.to_raw / sd[:, None], mean / sd)
 
 
 class PriorBuilder:
@@ -72,17 +99,17 @@ class PriorBuilder:
 
         self.is_default = np.ones(len(triangle), bool)  # for each raw coefficient β
         self.normal: list[NormalPrior] = []
-        self.other: list[tuple[Array, Prior]] = []  # positions in β, and a prior that is not normal
+        self.other: list[TermPrior] = []
         for name, term in self.design.terms.items():
             prior = priors.get(name, priors.get("common"))
             if prior is None or not term.positions.size:
                 continue
             self.is_default[term.positions] = False
-            prior = _subset(prior, name, term.width, term.kept)
-            if normal := _as_normal(prior, name, self.to_raw[term.positions]):
+            chosen = TermPrior(name, prior, self.to_raw[term.positions], term.width, term.kept)
+            if normal := chosen.as_normal():
                 self.normal.append(normal)
             else:
-                self.other.append((term.positions, prior))
+                self.other.append(chosen)
 
     def default(self, level: float, slope_sd: float, columns: Any = slice(None)) -> NormalPrior:
         """Shrink the part of a linear predictor that ``columns`` make towards ``level``."""
@@ -116,8 +143,7 @@ class PriorBuilder:
         """Return the user's prior on the parameters that a family adds, if there is one."""
         if name not in self.priors:
             return None
-        prior = _subset(self.priors[name], name, len(to_raw), slice(None))
-        if normal := _as_normal(prior, name, to_raw):
+        if normal := TermPrior(name, self.priors[name], to_raw, len(to_raw)).as_normal():
             return normal
         raise ValueError(f"The prior on {name!r} must be Normal, with mu and sigma.")
 
@@ -156,23 +182,3 @@ def typical_spread(problem: Problem, rows: Rows, to_raw: Array) -> Array:
     matrix = design.fixed(tamed)[rows.index] @ to_raw
     floor = 1e-6 * identity  # keeps the prior proper for a column that only far-out rows use
     return np.linalg.cholesky(matrix.T @ matrix / len(matrix) + floor).T
-
-
-def _as_normal(prior: Prior, name: str, to_raw: Array) -> NormalPrior | None:
-    if prior.name != "Normal" or prior.dist is not None or not set(prior.args) <= {"mu", "sigma"}:
-        return None
-    sd = prior.args.get("sigma", np.ones(len(to_raw)))
-    if (sd <= 0).any():
-        raise ValueError(f"The prior on {name!r} needs a positive sigma.")
-    return NormalPrior(to_raw / sd[:, None], prior.args.get("mu", 0) / sd)
-
-
-def _subset(prior: Any, name: str, width: int, kept: Any) -> Prior:
-    """Give a term's prior one value of each argument for each column that was kept."""
-    if not hasattr(prior, "args"):
-        raise TypeError(f"The prior on {name!r} must be a bambi.Prior, not {prior!r}.")
-    args = {
-        key: np.broadcast_to(np.asarray(value, float), width)[kept]
-        for key, value in prior.args.items()
-    }
-    return Prior(prior.name, args, prior.dist)

@@ -28,6 +28,10 @@ class Rows:
         """Add up ``summand`` over blocks of rows, each row costing ``width`` cells."""
         return sum_blocks(lambda part: summand(self[part]), len(self.y), width)
 
+    def project(self, values: Array) -> Array:
+        """Return Z'W ``values``, which turns derivatives in each row's η into those in θ."""
+        return (self.matrix.T * self.weights) @ values
+
     def joined(self, other: "Rows") -> "Rows":
         pairs = zip(vars(self).values(), vars(other).values(), strict=True)
         return Rows(*map(np.concatenate, pairs)) if len(other.y) else self

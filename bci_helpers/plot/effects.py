@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from scipy.stats import gaussian_kde, norm
 
 from bci_helpers.core.blocks import Array
-from bci_helpers.core.posterior import LINKS
+from bci_helpers.core.links import LINKS
 from bci_helpers.models.sampling import draw_prior
 from bci_helpers.plot.style import COLOURS, axes, literal, ratio_axis
 from bci_helpers.result import Result

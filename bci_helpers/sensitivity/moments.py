@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bci_helpers.core.blocks import Array
-from bci_helpers.core.posterior import LINKS
+from bci_helpers.core.links import LINKS
 from bci_helpers.core.question import CONTRASTS, Estimand, link_slope
 from bci_helpers.core.study import Study
 from bci_helpers.designs import nuisances

@@ -11,12 +11,12 @@ from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import Matern
 from sklearn.linear_model import BayesianRidge, Ridge
 
+from bci_helpers.core.links import CUMULANTS
 from bci_helpers.learners import products, ridge, trees
 from bci_helpers.learners.baseline import averages
 from bci_helpers.learners.basis import AdditiveBasis
 from bci_helpers.learners.process import Bumps
 from bci_helpers.learners.task import FOLDS, Prediction, Task, spread_sample
-from bci_helpers.models.families.links import CUMULANTS
 
 ROWS = 600
 GROUPS = np.array([(0, 0), (1, 0), (1, 1), (1, 2)])

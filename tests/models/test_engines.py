@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import bambi as bmb
@@ -14,7 +15,7 @@ from scipy.special import expit, softmax
 
 import bci_helpers as bci
 from bci_helpers.models import dispersion, laplace, nuts
-from bci_helpers.models.sampling import smooth_weights
+from bci_helpers.models.sampling import draw_prior, smooth_weights
 
 
 def normal(mu, sigma):
@@ -36,6 +37,21 @@ def test_smoothing_keeps_the_weights_the_right_way_up():
     weights, pareto_k = smooth_weights(log_weights)
     np.testing.assert_allclose(weights, softmax(log_weights), rtol=0.3)
     assert pareto_k < 0.5 < 0.7 < smooth_weights(log_weights * 20)[1]
+
+
+@pytest.mark.parametrize("spread", [0.1, 1, 4])
+def test_smoothing_is_arvizs(spread):
+    from arviz_stats.base import array_stats
+
+    log_weights = np.random.default_rng(0).normal(0, spread, 4000)
+    weights, pareto_k = smooth_weights(log_weights)
+    expected, expected_k = array_stats.psislw(-log_weights)  # ArviZ takes the negative
+    np.testing.assert_allclose(weights, np.exp(expected), rtol=1e-6)
+    assert pareto_k == pytest.approx(expected_k)
+
+
+def test_weights_that_have_collapsed_get_an_endless_tail():
+    assert smooth_weights(-1000.0 * np.arange(1000))[1] == np.inf
 
 
 @pytest.mark.parametrize("family", ["bernoulli", "poisson"])
@@ -72,6 +88,58 @@ def test_each_sigma_density_is_pymcs(key):
     args, sigma = dict(zip(key[1:], (2.5, 1.5), strict=False)), np.array([0.3, 1.0, 4.0])
     expected = pm.logp(getattr(pm, key[0]).dist(**args), sigma).eval(mode="FAST_COMPILE")
     np.testing.assert_allclose(np.diff(dispersion.DENSITIES[key](sigma, **args)), np.diff(expected))
+
+
+MIXTURE = bmb.Prior("NormalMixture", w=[0.7, 0.2, 0.1], mu=[0, 0.5, -1], sigma=[0.2, 0.5, 1])
+MIXED = stats.norm([0, 0.5, -1], [0.2, 0.5, 1])
+
+
+def test_priors_with_vector_arguments_match_quadrature():
+    """The columns are orthogonal and σ is known, so each slope's posterior is one-dimensional."""
+    import pymc as pm
+
+    rng = np.random.default_rng(0)
+    columns = np.linalg.qr(rng.normal(size=(30, 3)))[0] * 3
+    data = pd.DataFrame(columns, columns=[*"abc"]).assign(y=rng.normal(size=30))
+    priors = {
+        "a": MIXTURE,
+        "b": bmb.Prior("Truncated", dist=pm.Normal.dist(0, 0.5), lower=0),
+        "c": bmb.Prior("Mine", dist=lambda name, shape: pm.Laplace(name, 0, 0.3, shape=shape)),
+        "sigma": 1.0,
+    }
+    fit = bci.fit("y ~ 0 + a + b + c", data, priors=priors, seed=1)
+    assert fit.diagnostics["why_nuts"] == "a coefficient has a NormalMixture prior"
+    grid = np.linspace(-3, 3, 6000)
+    densities = {
+        "a": MIXED.pdf(grid[:, None]) @ [0.7, 0.2, 0.1],
+        "b": stats.halfnorm.pdf(grid, scale=0.5),
+        "c": stats.laplace.pdf(grid, scale=0.3),
+    }
+    for name, prior in densities.items():
+        mass = prior * stats.norm.pdf(grid, data[name] @ data["y"] / 9, 1 / 3)
+        for power in (1, 2):
+            draws = fit.coefficients[name] ** power
+            error = draws.std() / np.sqrt(fit.diagnostics["ess"])
+            assert draws.mean() == pytest.approx(np.average(grid**power, 0, mass), abs=4 * error)
+
+
+def test_a_joint_prior_on_a_term_skips_a_redundant_column():
+    data = pd.DataFrame({"g": [*"abcd"] * 10, "y": np.arange(40.0) % 7}).eval("b = g == 'b'")
+    joint = bmb.Prior("MvNormal", mu=np.array([1, 2, 3]), cov=1e-6 * (np.eye(3) + 1))
+    slopes = bci.fit("y ~ b + g", data, priors={"g": joint}, seed=1).coefficients[["g[c]", "g[d]"]]
+    np.testing.assert_allclose(slopes.mean(), [2, 3], atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("prior", "cdf"),
+    [
+        (MIXTURE, lambda x: MIXED.cdf(x[:, None]) @ [0.7, 0.2, 0.1]),
+        (bmb.Prior("Truncated", dist=normal(0, 2), lower=0), stats.halfnorm(scale=2).cdf),
+        (normal(normal(1, 4), 3), stats.norm(1, 5).cdf),
+    ],
+)
+def test_draws_from_a_prior_have_its_distribution(prior, cdf):
+    assert stats.kstest(draw_prior(prior, 4000, seed=1), cdf).pvalue > 1e-4
 
 
 def hard_case(name):
@@ -214,6 +282,28 @@ assert state() == before
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def test_the_fast_engine_imports_nothing_that_draws_from_the_global_generators():
+    script = """
+import sys, numpy as np, pandas as pd, bci_helpers as bci
+bci.fit("y ~ x", pd.DataFrame(dict(x=np.linspace(0, 1, 60), y=np.arange(60) % 2)))
+assert not {"arviz_base", "jax", "rich"} & set(sys.modules)
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+def test_a_fit_does_not_rewind_the_generator_that_other_threads_resample_with():
+    data = pd.DataFrame({"x": np.linspace(0, 1, 200), "y": np.arange(200) % 2})
+
+    def replicate(_):
+        rows = data.sample(frac=1, replace=True)
+        bci.fit("y ~ x", rows, seed=1)
+        return tuple(rows.index)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert len(set(pool.map(replicate, range(60)))) == 60
 
 
 def test_failed_diagnostics_never_return_the_approximation(monkeypatch):

@@ -228,8 +228,9 @@ def test_an_arm_with_no_costs_gets_a_low_but_uncertain_mean():
     assert ratio.median() < 0.05 < ratio.quantile(0.975)
 
 
-def test_a_separate_sd_for_each_arm_is_the_behrens_fisher_posterior():
-    data = simulate("gaussian", 212, treated=12)
+@pytest.mark.parametrize("treated", [4, 12])
+def test_a_separate_sd_for_each_arm_is_the_behrens_fisher_posterior(treated):
+    data = simulate("gaussian", 200 + treated, treated=treated)
     priors = FLAT | {"sigma": bmb.Prior("Gamma", alpha=1e-9, beta=1e-9)}
     fit = bci.fit("y ~ t", data, priors=priors, dispersion_by="t", draws=20_000, seed=1)
     assert fit.engine == "laplace"
@@ -273,6 +274,17 @@ def test_theta_is_all_that_a_mean_depends_on_and_ignores_units(family):
     np.testing.assert_allclose(reversed_draws, fit.predict()[::-1, rows].swapaxes(0, 1))
     rescaled = bci.fit("y ~ t * x0", data.eval("x0 = 1000 * x0 + 50"), **options)
     np.testing.assert_allclose(rescaled.theta, fit.theta, atol=1e-5)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_one_seed_gives_reordered_rows_the_same_draws_and_other_data_independent_ones(family):
+    data = simulate(family)
+    first, shuffled, other = (
+        bci.fit("y ~ t + x0", each, family=family, draws=1000, seed=1).coefficients.iloc[:, 1]
+        for each in (data, data.sample(frac=1, random_state=0), simulate(family, seed=1))
+    )
+    np.testing.assert_allclose(shuffled, first, atol=1e-5)
+    assert abs(first.corr(other)) < 4 / np.sqrt(1000)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from bci_helpers.core.blocks import Array
-from bci_helpers.core.posterior import LINKS
+from bci_helpers.core.links import LINKS
 from bci_helpers.models.priors import NormalPrior, Prior, PriorBuilder
 from bci_helpers.models.rows import Rows
 
@@ -22,16 +22,12 @@ class Family(ABC):
     link: str  # a family whose link is "log" takes an exposure
     dispersion: str | None = None  # the name of a positive parameter for the spread
     extra: str | None = None  # the name by which ``priors=`` reaches the added parameters
-    conjugate = False  # whether θ is exactly normal given the dispersion
     guards_tails = False  # whether `held_dispersion` should be asked
     variance_power = 0.0  # the variance grows about as this power of the mean
 
     def check(self, y: Array) -> str | None:
         """Say what the response must hold, if it does not."""
         return None
-
-    def check_model(self, builder: PriorBuilder) -> None:  # noqa: B027
-        """Refuse terms or priors that the family cannot take."""
 
     @abstractmethod
     def log_likelihood(self, rows: Rows, theta: Array, dispersion: Any) -> Array:
@@ -41,22 +37,20 @@ class Family(ABC):
     def pymc_logp(self, rows: Rows, eta: Any, extra: Any, dispersion: Any) -> Any:
         """Return each row's log likelihood in PyMC, given η and the added parameters."""
 
+    @abstractmethod
     def score(self, rows: Rows, theta: Array, dispersion: Any) -> Array:
-        """Return the gradient as parameters × draws, from which the next two methods work."""
-        raise NotImplementedError
+        """Return the log likelihood's gradient for a block of rows, as parameters × draws."""
+
+    def total_score(self, rows: Rows, theta: Array, dispersion: Any) -> Array:
+        """Add up `score` over any number of rows."""
+        return rows.total(lambda part: self.score(part, theta, dispersion), theta.shape[1])
 
     def derivatives(self, rows: Rows, theta: Array, dispersion: Any) -> tuple[Array, Array]:
         """Return the gradient and the information (minus the Hessian) at one θ."""
         points = np.column_stack([theta, theta[:, None] + STEP * np.eye(len(theta))])
-        scores = rows.total(lambda part: self.score(part, points, dispersion), len(theta))
+        scores = self.total_score(rows, points, dispersion)
         information = (scores[:, :1] - scores[:, 1:]) / STEP
         return scores[:, 0], (information + information.T) / 2
-
-    def skew(self, rows: Rows, theta: Array, dispersion: Any, axes: Array) -> Array:
-        """Return how far the gradient's average over N(θ, axes·axes') is from its value at θ."""
-        points = theta[:, None] + np.column_stack([0 * theta, axes / 10, -axes / 10])
-        scores = rows.total(lambda part: self.score(part, points, dispersion), 2 * len(theta))
-        return 10**2 * (scores[:, 1:] - scores[:, :1]).sum(axis=1) / 2
 
     def level(self, rows: Rows) -> float:
         """Return the linear predictor of a model with no predictors."""
@@ -72,7 +66,7 @@ class Family(ABC):
         return 1.0
 
     def normal_prior(self, rows: Rows, builder: PriorBuilder) -> NormalPrior:
-        """Return the normal prior on all of θ."""
+        """Return the normal prior on all of θ, or refuse terms that the family cannot take."""
         return builder.for_mean(self.level(rows))
 
     def half_events(self, rows: Rows) -> dict[float, Array]:
@@ -90,28 +84,3 @@ class Family(ABC):
     def held_dispersion(self, rows: Rows, theta: Array, spare: float) -> float | None:
         """Return a value at which to hold the dispersion, if its likelihood would mislead."""
         return None
-
-
-class SimpleFamily(Family):
-    """A family with one linear predictor η, whose derivatives in θ follow from those in η."""
-
-    @abstractmethod
-    def slopes(self, y: Array, exposure: Array, eta: Array, dispersion: Any) -> tuple[Array, Array]:
-        """Return each row's first derivative in η, and minus its second."""
-
-    def derivatives(self, rows: Rows, theta: Array, dispersion: Any) -> tuple[Array, Array]:
-        slope, curvature = self.slopes(rows.y, rows.exposure, rows.matrix @ theta, dispersion)
-        information = (rows.matrix.T * (rows.weights * curvature)) @ rows.matrix
-        return (rows.weights * slope) @ rows.matrix, information
-
-    def skew(self, rows: Rows, theta: Array, dispersion: Any, axes: Array) -> Array:
-        def block(part: Rows) -> Array:
-            eta, spread = part.matrix @ theta, part.matrix @ axes
-            below, above = (
-                self.slopes(part.y, part.exposure, eta + step, dispersion)[1]
-                for step in (-STEP, STEP)
-            )
-            third = (below - above) / (2 * STEP)
-            return (part.weights * third * np.vecdot(spread, spread)) @ part.matrix / 2
-
-        return rows.total(block, len(theta))

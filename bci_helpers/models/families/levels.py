@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from bci_helpers.core.blocks import Array
+from bci_helpers.core.links import expit, log_softmax, softplus
 from bci_helpers.models.families.base import Family
-from bci_helpers.models.families.links import expit, softplus
 from bci_helpers.models.priors import LINK_SLOPE, NormalPrior, PriorBuilder
 from bci_helpers.models.rows import Rows
 
@@ -15,10 +15,6 @@ class Ordinal(Family):
     """P(Y > k) = expit(η − cut k). θ ends with the logs of the gaps between the centred cuts."""
 
     link, extra = "logit", "log_gap"
-
-    def check_model(self, builder: PriorBuilder) -> None:
-        if not builder.has_intercept:
-            raise ValueError("An ordinal model needs its intercept, which places the thresholds.")
 
     def log_likelihood(self, rows: Rows, theta: Array, dispersion: Any) -> Array:
         width = rows.matrix.shape[1]
@@ -40,7 +36,7 @@ class Ordinal(Family):
         by_cut = members[:-1] @ above - members[1:] @ below
         gaps = np.exp(theta[width:])
         by_gap = _to_cuts(len(gaps)).T @ by_cut + members[1:-1].sum(1)[:, None] / np.expm1(gaps)
-        return np.vstack([(rows.matrix.T * rows.weights) @ (below - above), gaps * by_gap])
+        return np.vstack([rows.project(below - above), gaps * by_gap])
 
     def pymc_logp(self, rows: Rows, eta: Any, extra: Any, dispersion: Any) -> Any:
         import pymc as pm
@@ -53,6 +49,8 @@ class Ordinal(Family):
         return np.log(above / (1 - above)).mean()
 
     def normal_prior(self, rows: Rows, builder: PriorBuilder) -> NormalPrior:
+        if not builder.has_intercept:
+            raise ValueError("An ordinal model needs its intercept, which places the thresholds.")
         each = np.eye(int(rows.y.max()) - 1)
         typical = np.log(4 / (len(each) + 2))  # about the gap between equally common levels
         gaps = NormalPrior(each / LINK_SLOPE, np.full(len(each), typical / LINK_SLOPE))
@@ -80,13 +78,6 @@ class Categorical(Family):
 
     link = "softmax"
 
-    def check_model(self, builder: PriorBuilder) -> None:
-        if builder.design.groups or builder.other:
-            raise ValueError(
-                "A categorical model takes no group-level terms, and only normal priors. List the "
-                "column plainly, or fit the model in Bambi and use from_bambi."
-            )
-
     def log_likelihood(self, rows: Rows, theta: Array, dispersion: Any) -> Array:
         by_level = theta.reshape(-1, rows.matrix.shape[1], theta.shape[1])
 
@@ -98,9 +89,9 @@ class Categorical(Family):
 
     def score(self, rows: Rows, theta: Array, dispersion: Any) -> Array:
         eta = rows.matrix @ theta.reshape(-1, rows.matrix.shape[1], theta.shape[1])
-        chances = np.exp(log_softmax(eta)[1:])
-        residual = _indicators(rows, len(eta))[..., None] - chances
-        return ((rows.matrix.T * rows.weights) @ residual).reshape(theta.shape)
+        fitted = np.exp(log_softmax(eta)[1:])
+        residual = _indicators(rows, len(eta))[..., None] - fitted
+        return rows.project(residual).reshape(theta.shape)
 
     def pymc_logp(self, rows: Rows, eta: Any, extra: Any, dispersion: Any) -> Any:
         import pymc as pm
@@ -114,18 +105,16 @@ class Categorical(Family):
 
     def normal_prior(self, rows: Rows, builder: PriorBuilder) -> NormalPrior:
         """Correlate the contrasts by one half, so that every pair of levels has the same prior."""
+        if builder.design.groups or builder.other:
+            raise ValueError(
+                "A categorical model takes no group-level terms, and only normal priors. List the "
+                "column plainly, or fit the model in Bambi and use from_bambi."
+            )
         counts = np.bincount(rows.y.astype(int), rows.weights)
         each = [builder.for_mean(np.log(count / counts[0])) for count in counts[1:]]
         mixing = np.linalg.inv(np.linalg.cholesky((1 + np.eye(len(each))) / 2))
         centres = mixing @ np.array([prior.centre for prior in each])
         return NormalPrior(np.kron(mixing, each[0].root), centres.ravel())
-
-
-def log_softmax(eta: Array) -> Array:
-    """Turn log odds against the first level, along the first axis, into all log probabilities."""
-    eta = np.concatenate([np.zeros_like(eta[:1]), eta])
-    eta -= eta.max(axis=0)
-    return eta - np.log(np.exp(eta).sum(axis=0))
 
 
 def _indicators(rows: Rows, contrasts: int) -> Array:

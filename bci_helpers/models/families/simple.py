@@ -6,17 +6,17 @@ import numpy as np
 from scipy.special import betaln
 
 from bci_helpers.core.blocks import Array
+from bci_helpers.core.links import expit
 from bci_helpers.core.tables import is_binary
-from bci_helpers.models.families.base import SimpleFamily
-from bci_helpers.models.families.links import expit
+from bci_helpers.models.families.base import Family
 from bci_helpers.models.priors import Prior
 from bci_helpers.models.rows import Rows
 
 
-class Gaussian(SimpleFamily):
+class Gaussian(Family):
     """Y ~ Normal(η, σ)."""
 
-    link, dispersion, conjugate = "identity", "sigma", True
+    link, dispersion = "identity", "sigma"
 
     def log_likelihood(self, rows: Rows, theta: Array, dispersion: Any) -> Array:
         # Sums of squares around the first draw give those of every draw, in one pass over the rows.
@@ -25,8 +25,12 @@ class Gaussian(SimpleFamily):
         squares = rows.weights @ residual**2 - 2 * gradient @ shift + (gram @ shift * shift).sum(0)
         return -rows.weights.sum() * np.log(dispersion) - squares / (2 * dispersion**2)
 
-    def slopes(self, y: Array, exposure: Array, eta: Array, dispersion: Any) -> tuple[Array, Array]:
-        return (y - eta) / dispersion**2, np.ones_like(eta) / dispersion**2
+    def score(self, rows: Rows, theta: Array, dispersion: Any) -> Array:
+        return rows.project((rows.y - theta.T @ rows.matrix.T).T) / dispersion**2
+
+    def derivatives(self, rows: Rows, theta: Array, dispersion: Any) -> tuple[Array, Array]:
+        # This θ has the response's units, so no one step would suit finite differences.
+        return self.score(rows, theta, dispersion), rows.project(rows.matrix) / dispersion**2
 
     def pymc_logp(self, rows: Rows, eta: Any, extra: Any, dispersion: Any) -> Any:
         import pymc as pm
@@ -43,7 +47,7 @@ class Gaussian(SimpleFamily):
         return 1 / dispersion**2
 
 
-class Bernoulli(SimpleFamily):
+class Bernoulli(Family):
     """P(Y = 1) = expit(η)."""
 
     link = "logit"
@@ -66,9 +70,8 @@ class Bernoulli(SimpleFamily):
 
         return -rows.total(block, theta.shape[1])
 
-    def slopes(self, y: Array, exposure: Array, eta: Array, dispersion: Any) -> tuple[Array, Array]:
-        chance = expit(eta)
-        return y - chance, chance * (1 - chance)
+    def score(self, rows: Rows, theta: Array, dispersion: Any) -> Array:
+        return rows.project(rows.y[:, None] - expit(rows.matrix @ theta))
 
     def pymc_logp(self, rows: Rows, eta: Any, extra: Any, dispersion: Any) -> Any:
         import pymc as pm
@@ -79,7 +82,7 @@ class Bernoulli(SimpleFamily):
         return {0.0: 1 - rows.y, 1.0: rows.y}
 
 
-class Poisson(SimpleFamily):
+class Poisson(Family):
     """Y ~ Poisson(exposure × exp(η))."""
 
     link, variance_power = "log", 1.0
@@ -93,11 +96,10 @@ class Poisson(SimpleFamily):
             eta = part.matrix @ theta
             return (part.weights * part.exposure) @ np.exp(eta, out=eta)
 
-        return (rows.weights * rows.y) @ rows.matrix @ theta - rows.total(expected, theta.shape[1])
+        return rows.project(rows.y) @ theta - rows.total(expected, theta.shape[1])
 
-    def slopes(self, y: Array, exposure: Array, eta: Array, dispersion: Any) -> tuple[Array, Array]:
-        mean = exposure * np.exp(eta)
-        return y - mean, mean
+    def score(self, rows: Rows, theta: Array, dispersion: Any) -> Array:
+        return rows.project(rows.y[:, None] - _mean(rows, theta))
 
     def pymc_logp(self, rows: Rows, eta: Any, extra: Any, dispersion: Any) -> Any:
         import pymc as pm
@@ -117,22 +119,21 @@ class NegativeBinomial(Poisson):
         alpha = np.atleast_1d(dispersion)
 
         def block(part: Rows) -> Array:
-            terms = np.exp(part.matrix @ theta) * part.exposure[:, None] / alpha
+            terms = _mean(part, theta) / alpha
             np.log1p(terms, out=terms)
             return (part.weights * part.y) @ terms + alpha * (part.weights @ terms)
 
         # log Γ(y + α) − log Γ(α) − y log α is needed only once for each distinct count.
         counts, which = np.unique(rows.y, return_inverse=True)
-        total = (rows.weights * rows.y) @ rows.matrix @ theta
+        total = rows.project(rows.y) @ theta
         for count, weight in zip(counts, np.bincount(which, rows.weights), strict=True):
             if count > 0:
                 total = total - weight * (betaln(count, alpha) + count * np.log(alpha))
         return total - rows.total(block, max(theta.shape[1], len(alpha)))
 
-    def slopes(self, y: Array, exposure: Array, eta: Array, dispersion: Any) -> tuple[Array, Array]:
-        mean = exposure * np.exp(eta)
-        inflation = 1 + mean / dispersion
-        return (y - mean) / inflation, mean * (1 + y / dispersion) / inflation**2
+    def score(self, rows: Rows, theta: Array, dispersion: Any) -> Array:
+        mean = _mean(rows, theta)
+        return rows.project((rows.y[:, None] - mean) / (1 + mean / dispersion))
 
     def pymc_logp(self, rows: Rows, eta: Any, extra: Any, dispersion: Any) -> Any:
         import pymc as pm
@@ -145,3 +146,7 @@ class NegativeBinomial(Poisson):
 
     def precision(self, rows: Rows, dispersion: Array) -> Array:
         return 1 / (1 + max(rows.average(rows.y), 0.01) / dispersion)
+
+
+def _mean(rows: Rows, theta: Array) -> Array:
+    return np.exp(rows.matrix @ theta) * rows.exposure[:, None]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
-from scipy.special import logit, ndtr
+from scipy import special
 
 from bci_helpers.core.blocks import Array
 
@@ -25,13 +25,20 @@ def softplus(eta: Array) -> Array:
     return np.maximum(eta, 0) + np.log1p(np.exp(-np.abs(eta)))
 
 
+def log_softmax(eta: Array) -> Array:
+    """Turn log odds against the first level, along the first axis, into all log probabilities."""
+    eta = np.concatenate([np.zeros_like(eta[:1]), eta])
+    eta -= eta.max(axis=0)
+    return eta - np.log(np.exp(eta).sum(axis=0))
+
+
 def log_odds(eta: Array, link: str) -> Array:
     """Turn a binary model's linear predictor into log odds, without rounding to 0 or 1."""
     if link == "logit":
         return eta
     # Past 37 SDs a normal's tail underflows, and its logarithm falls as −η² / 2.
     near = np.minimum(np.abs(eta), 37)
-    return np.sign(eta) * ((eta**2 - near**2) / 2 - logit(ndtr(-near)))
+    return np.sign(eta) * ((eta**2 - near**2) / 2 - special.logit(special.ndtr(-near)))
 
 
 def _identity(eta: Array) -> tuple[Array, Array, Array]:
@@ -48,10 +55,15 @@ def _log(eta: Array) -> tuple[Array, Array, Array]:
     return mean, mean, mean
 
 
+LINKS: dict[str, tuple[Callable[..., Array], Callable[..., Array]]] = {  # each with its inverse
+    "identity": (np.asarray, np.asarray),
+    "log": (np.log, np.exp),
+    "logit": (special.logit, special.expit),
+}
 CUMULANTS: dict[str, Cumulant] = {"identity": _identity, "logit": _logit, "log": _log}
 INVERSE_LINKS: dict[str, Callable[[Array], Array]] = {
     "identity": lambda eta: eta,
     "log": np.exp,
     "logit": expit,
-    "probit": ndtr,
+    "probit": special.ndtr,
 }
