@@ -70,7 +70,7 @@ class Call:
     def _effects(self, studies: Sequence[Study]) -> dict[tuple, Effect]:
         runs = self.analyse(studies)
         as_read = {(each.outcome.name, each.group.name): each for each in studies}
-        effects = {}
+        effects: dict[tuple, Effect] = {}
         by_analysis = zip(*runs, strict=True), zip(*map(_means, runs), strict=True)
         for analyses, means in zip(*by_analysis, strict=True):
             first = analyses[0].study

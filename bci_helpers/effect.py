@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 class Effect(Arithmetic):
     """An estimated causal effect, which says what it is an estimate of.
 
-    Effects from one call have joint draws, so they can be added, subtracted, multiplied and divided,
-    by one another or by numbers. Both ``effects["men"] - effects["women"]`` and
+    Effects from one call have joint draws, so they can be added, subtracted, multiplied and
+    divided, by one another or by numbers. Both ``effects["men"] - effects["women"]`` and
     ``20_000 * effects["qaly"] - effects["cost"]`` are an `Effect` too.
 
     Attributes

@@ -114,7 +114,7 @@ class Result:
 
     @property
     def headline(self) -> float:
-        """The figure that reports, tables and plots lead with: a ratio's median, or else the mean."""
+        """What reports, tables and plots lead with: a ratio's median, or else the mean."""
         return self.median if self.null or self.contrast == "quotient" else self.mean
 
     @property
@@ -193,8 +193,8 @@ class Result:
         scope = "" if unscoped else f" in the {self.averages_over}"
         subset = f", where {self.subset}" if self.subset else ""
         lines = {
-            "Effect": f"{number(self.headline)} ({spread}), 95% {INTERVALS.get(self.kind, self.kind)} "
-            f"interval {number(lower)} to {number(upper)}",
+            "Effect": f"{number(self.headline)} ({spread}), 95% "
+            f"{INTERVALS.get(self.kind, self.kind)} interval {number(lower)} to {number(upper)}",
             "Estimand": f"{self.comparison}, for {WHOM[self.estimand]}{scope}{subset}",
             "Method": f"{self.method} ({self.kind}), {self.rows:,} rows",
             "Arms": "\n".join(self._describe_arms()),

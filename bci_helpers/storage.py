@@ -61,7 +61,7 @@ def to_tree(effect: Result) -> "DataTree":
 
 def from_tree(tree: "DataTree") -> dict[str, Any]:
     """Return the fields of the result that a data tree holds."""
-    attributes = tree["posterior"].attrs if "posterior" in tree.children else {}
+    attributes: Any = tree["posterior"].attrs if "posterior" in tree.children else {}
     if "report" not in attributes:
         raise ValueError("This file holds no effect. Write one with effect.save(path).")
     draws = tree["posterior"]["effect"].to_numpy().ravel()

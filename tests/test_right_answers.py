@@ -1,4 +1,4 @@
-"""Ordinary studies on which an interval or an estimate is easily wrong, each with its right value."""
+"""Ordinary studies whose estimate or interval is easily wrong, each with its right value."""
 
 import numpy as np
 import pandas as pd

@@ -118,6 +118,7 @@ def dose_response(
 
     run = partial(run_design, design, [0], draws)
     curve = Call(run, keys(outcome, True, by), annotate).answer(studies)
+    assert isinstance(curve, Effects)
     curve.plotter = "dose_response"
     return curve
 

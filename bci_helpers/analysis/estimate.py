@@ -157,9 +157,9 @@ def estimate(
         Four separate runs share the draws, and are pooled. It gives ``"entropic_tilting"`` BART in
         place of the regressions, in one run.
     trim : float, optional
-        Keep only rows whose propensity for each arm is at least ``trim``. This changes the estimand:
-        the result's ``subset`` says how, and ``diagnostics["dropped_rows"]`` holds the index
-        labels of the rows left out.
+        Keep only rows whose propensity for each arm is at least ``trim``. This changes the
+        estimand: the result's ``subset`` says how, and ``diagnostics["dropped_rows"]`` holds the
+        index labels of the rows left out.
     draws : int, optional
         More draws mean less Monte Carlo error. By default a bootstrap takes 2,000, a regression
         4,000 and BART 800, or 4,000 if it is to be tilted.
@@ -288,7 +288,8 @@ def run_design(
             check_horizon(study, arm)
         if study.cluster.given and arm == 0:
             visits.check_long_table(study)
-    first, copies = studies[0], [studies] * repeats
+    first = studies[0]
+    copies: Sequence[Sequence[Study]] = [studies] * repeats
     if any(values.hasnans for _, values in first.covariates.items()):
         completed = imputation.complete(studies, first.bootstrap.stream("imputation"))
         copies = completed * repeats if len(completed) == 1 else completed

@@ -58,7 +58,7 @@ def one_step(built: Regressions, log_scores: Array, trees: bool) -> Estimator:
     if trees or study.randomised or "propensity_model" in built.formulas:
         fit = built.propensity(**engine)
         options = _engine(built, "outcome_model", trees)
-        outcome = built.outcome(**options, **{"propensity": fit} if options else {})
+        outcome = built.outcome(**options, propensity=fit) if options else built.outcome()
         model, learnt = TreatmentModel(fit, study.arm.values), None
     else:
         outcome, learnt = built.outcome(), nuisances.treatment_propensities(study, [])

@@ -24,7 +24,7 @@ FRAGILE_SHARE = 0.1  # of an arm's rows, as its effective size; a heuristic
 def annotate(
     effect: Effect, analysis: Analysis, trimming: tuple[float, pd.Index] | None = None
 ) -> Effect:
-    """Describe the study behind an effect. ``trimming`` is a threshold, and the rows it left out."""
+    """Describe the study behind an effect. ``trimming`` is a threshold and the rows left out."""
     source = effect.source
     assert source is not None
     study, notes, diagnostics = source.study, dict(effect.notes), dict(effect.diagnostics)

@@ -126,8 +126,8 @@ def arm_sums(
 
     ``total(factor, values)`` adds up the products, given one factor for each row. ``rows`` are the
     outcome, the exposure and its expectation under this arm. ``share`` weights the rows of the
-    target population, and ``weights`` the observations, of which the ``own`` are this arm's. The model has
-    ``predicted`` each row under this arm, and ``fitted`` it as it was treated.
+    target population, and ``weights`` the observations, of which the ``own`` are this arm's. The
+    model has ``predicted`` each row under this arm, and ``fitted`` it as it was treated.
     """
     y, time, expected_time = rows
     sums = np.broadcast_arrays(
@@ -164,7 +164,7 @@ def score(
                 study.time if expected_time is None else expected_time[:, arm],
             )
             by_arm.append(arm_sums(total, rows, share, own, means[:, arm], fitted))
-        return np.moveaxis(by_arm, (0, 1, 2), (-3, -2, -1))
+        return np.moveaxis(np.array(by_arm), (0, 1, 2), (-3, -2, -1))
 
     def in_all(factor: Array, values: Array) -> Array:
         return study.by_group(factor * values) if study.group.given else np.array([factor @ values])

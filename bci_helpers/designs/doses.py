@@ -268,7 +268,8 @@ class Dosing:
             lambda group: OverlapError(
                 f"The data do not support {study.arm.name} = {dose:g}{study.where(group)}: "
                 f"{counts[group]:,.0f} of {totals[group]:,.0f} rows are unlike any that got about "
-                'that dose. Ask for doses nearer the middle, or for estimate(..., estimand="slope").'
+                "that dose. Ask for doses nearer the middle, or for "
+                'estimate(..., estimand="slope").'
             ),
         )
 

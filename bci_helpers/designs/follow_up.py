@@ -84,8 +84,8 @@ def _refuse_start_and_stop(table: pd.DataFrame, name: Hashable, stop: Array) -> 
             starts = pd.MultiIndex.from_arrays([codes[later], begins[later]])
             if person not in (start, name) and stops.is_unique and starts.isin(stops).mean() > 0.9:
                 raise TableError(
-                    f"Each {person!r} has several rows, from {start!r} to {name!r}, but time= takes "
-                    "one row for each person. Keep each one's last time and event, with the "
+                    f"Each {person!r} has several rows, from {start!r} to {name!r}, but time= "
+                    "takes one row for each person. Keep each one's last time and event, with the "
                     "treatment and the covariates of the first row. A treatment that changes over "
                     "time needs other methods."
                 )

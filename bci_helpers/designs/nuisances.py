@@ -18,7 +18,7 @@ MIN_WEIGHT = 1e-9  # the learners take no weight of exactly zero
 
 def learn(study: Study, covariates: pd.DataFrame, y: Array, **options: Any) -> Predictions:
     """Predict ``y`` from the covariates alone. The options are those of `learn_outcome`."""
-    plain = {
+    plain: dict[str, Any] = {
         "arm": np.zeros(len(study), int),
         "scale": "identity",
         "exposure": np.ones(len(study)),

@@ -127,8 +127,8 @@ def _check_sides(study: Study, residual: Array) -> None:
     study.refuse(
         few,
         lambda group: CollapseError(
-            f"Too few {'clusters' if study.cluster.given else 'rows'}{study.where(group)} carry the "
-            f"slope: those that got more {study.arm.name!r} than expected, or those that got less. "
-            "Look for extreme doses, or take the dose's logarithm."
+            f"Too few {'clusters' if study.cluster.given else 'rows'}{study.where(group)} carry "
+            f"the slope: those that got more {study.arm.name!r} than expected, or those that got "
+            "less. Look for extreme doses, or take the dose's logarithm."
         ),
     )

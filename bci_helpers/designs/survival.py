@@ -38,10 +38,11 @@ def analyse(
 ) -> list[Analysis]:
     """Score each study's risk by the horizon. The studies differ only in their subgroups."""
     analyses = []
-    learnt, (propensities, models) = alongside(
+    learnt, of_treatment = alongside(
         lambda: [Survival.learn(study) for study in studies],
         lambda: propensity(studies[0], estimands),
     )
+    propensities, models = of_treatment
     for study, survival in zip(studies, learnt, strict=True):
         weights = {
             each: arms.row_weights(study, each, propensities, survival.event.risks)

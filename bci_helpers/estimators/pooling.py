@@ -73,7 +73,8 @@ def pool(
         or groups[0].joint is None
     ):
         raise ValueError(
-            "Pool the subgroups of one call with by=, for one factor, outcome and comparison of arms."
+            "Pool the subgroups of one call with by=, for one factor, outcome and comparison "
+            "of arms."
         )
     is_ratio = bool(groups[0].null)
     if is_ratio and relative:
@@ -135,10 +136,10 @@ class Likelihoods(NamedTuple):
         )
 
     def near(self, effects: Array) -> Array:
-        """Return estimates and errors whose normal likelihood is like the true one near ``effects``.
+        """Return estimates and errors whose normal likelihood matches the true one at ``effects``.
 
         For a ratio, each group's events are shared between its arms as that effect would have it.
-        This is penalised quasi-likelihood (Breslow & Clayton, 1993), and needs no arm to have events.
+        This is penalised quasi-likelihood (Breslow & Clayton, 1993). No arm need have events.
         """
         if self.link == "identity":
             return np.array(

@@ -341,7 +341,7 @@ def _effects(means: Array) -> Array:
 
 
 def _prior_moment(study: Study, estimand: Estimand, weights: Array) -> float:
-    """Return how far the Jeffreys prior in each arm moves the difference of their weighted means."""
+    """Return how far the Jeffreys prior in each arm moves the difference in weighted means."""
     means = study.by_cell(weights * study.y) / study.by_cell(weights * study.time)
     half_event = (
         weigh_evidence(study, estimand, weights, means[0, study.arm.values]).prior_moment(1) / 2

@@ -10,7 +10,7 @@ from bci_helpers.core.blocks import Array, serial_blas
 from bci_helpers.core.links import LINKS
 from bci_helpers.learners.baseline import averages
 from bci_helpers.learners.basis import AdditiveBasis
-from bci_helpers.learners.columns import Recipe, code, recode
+from bci_helpers.learners.columns import Levels, Recipe, code, recode
 from bci_helpers.learners.process import Bumps
 from bci_helpers.learners.ridge import Regression
 from bci_helpers.learners.splines import LEADING, SPLINE_CELLS, Surface, find_terms, splines
@@ -30,7 +30,7 @@ class Coding:
 
     design: Design
     propensity: Fit | None
-    recipes: list[Recipe]
+    recipes: list[Recipe | Levels]
 
     @classmethod
     def learn(cls, design: Design, propensity: Fit | None, frame: pd.DataFrame) -> "Coding":
@@ -63,7 +63,7 @@ class Features:
 
     @classmethod
     @serial_blas()  # so that the number of cores cannot change which terms are found
-    def learn(cls, task: Task, arm: Array, recipes: list[Recipe]) -> "Features":
+    def learn(cls, task: Task, arm: Array, recipes: list[Recipe | Levels]) -> "Features":
         """Search the residuals of an additive fit for steps, products and relevant columns."""
         columns, every = task.columns[task.rows].astype(float), np.arange(len(recipes))
         curves = AdditiveBasis.learn(columns, SPLINE_CELLS * len(columns) / len(task.y))

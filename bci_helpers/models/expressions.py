@@ -97,7 +97,10 @@ def compute(node: ast.expr, states: dict, rows: pd.DataFrame) -> Any:
             return 1.0 * truth  # so that truths add up
         case ast.Call(name, arguments, keywords):
             function = _function(ast.unparse(name), states.setdefault(node, {}))
-            inputs, options = [*map(value, arguments)], {x.arg: value(x.value) for x in keywords}
+            inputs, options = (
+                [*map(value, arguments)],
+                {str(x.arg): value(x.value) for x in keywords},
+            )
             if any(isinstance(x, str | pd.Categorical) for x in [*inputs, *options.values()]):
                 raise ValueError(f"{ast.unparse(name)} needs numbers")
             if isinstance(function, np.ufunc) and len(inputs) + len(options) > function.nin:

@@ -6,6 +6,7 @@ variances, and a probit's latent variables) are conjugate draws between its swee
 
 from collections.abc import Iterator
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy.special import ndtr, ndtri
@@ -14,7 +15,10 @@ from bci_helpers.core.blocks import Array, import_quietly
 from bci_helpers.learners.task import Task
 from bci_helpers.models.bart_features import Ridge
 
-stochtree = import_quietly("stochtree")
+if TYPE_CHECKING:
+    import stochtree
+else:
+    stochtree = import_quietly("stochtree")
 
 # The constants are heuristics, unless they cite a source.
 TREES_PER_COLUMN, MIN_TREES, MAX_TREES = 4, 20, 50

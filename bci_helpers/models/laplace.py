@@ -134,10 +134,9 @@ class Approximation:
         mode. Second differences, a tenth of an SD each way, give that.
         """
         points = np.vstack([0 * self.mode, self.root.T, -self.root.T]) / 10 + self.mode
-        scores = sum(
-            self.model.family.total_score(part.rows, points.T, dispersion)
-            for part, dispersion in zip(self.model.parts, self.dispersions, strict=True)
-        )
+        parts = zip(self.model.parts, self.dispersions, strict=True)
+        total_score = self.model.family.total_score
+        scores = np.sum([total_score(part.rows, points.T, each) for part, each in parts], axis=0)
         return 10**2 / 2 * (scores - scores[:, :1]).sum(axis=1) @ self.root
 
     def _change(self, number: int, values: Array) -> Array:

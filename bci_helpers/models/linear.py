@@ -53,9 +53,8 @@ class OrdinalFit(LinearFit):
         )
         width = self.to_raw.shape[1]
         theta = self.theta[:, [*range(width), width + position - 1]]
-        return ThresholdFit(
-            **vars(self) | {"problem": yes_no, "family": "bernoulli", "theta": theta}
-        )
+        changes: dict[str, Any] = {"problem": yes_no, "family": "bernoulli", "theta": theta}
+        return ThresholdFit(**vars(self) | changes)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

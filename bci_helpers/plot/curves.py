@@ -81,6 +81,7 @@ def survival(effect: Result | Mapping[Any, Result], *, ax: Axes | None = None) -
         for tick in ticks:
             _below(ax, f"{np.sum(times >= tick):,}", tick, row + 1, color=colour, ha="center")
     _below(ax, "Number at risk", 0, 0, ha="center")
+    assert study.follow_up is not None
     ax.set(xticks=ticks, xlabel=literal(study.follow_up.name))
     ax.set_ylabel(literal(f"Share free of {study.outcome.name}"))
     ax.legend()

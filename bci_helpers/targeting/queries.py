@@ -84,7 +84,7 @@ def _score(study: Study, terms: Array, extra_sd: float, weights: Array) -> Score
     estimates = terms.sum(axis=1) / weights.sum()
     influence = (terms.T - np.outer(weights, estimates)) / weights.sum()
     sizes = np.bincount(study.cluster.values, weights)
-    clusters = max(sizes.sum() ** 2 / (sizes @ sizes), 4)
+    clusters = max(float(sizes.sum() ** 2 / (sizes @ sizes)), 4)
     influence *= np.sqrt(clusters / (clusters - 2))  # for the two arms' means, as in a t test
     return Score.linear(
         estimates, influence, np.full(1, extra_sd), np.full(1, clusters - 2), study.bootstrap
