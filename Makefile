@@ -5,7 +5,7 @@ ENVIRONMENT := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/.installed)
 ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1
 SUBMITTED := course/submitted
 
-.PHONY: book serve test lab execute lint release collect grade
+.PHONY: book serve test lab execute seeds lint release collect grade
 
 book: $(ENVIRONMENT)
 	$(PYTHON) -m tools.build
@@ -21,6 +21,9 @@ lab: $(ENVIRONMENT)
 
 execute: $(ENVIRONMENT)
 	$(ONE_THREAD) $(PYTHON) -m tools.execute $(CHAPTERS)
+
+seeds: $(ENVIRONMENT)
+	$(ONE_THREAD) $(PYTHON) -m tools.seeds $(CHAPTERS)
 
 lint: $(ENVIRONMENT)
 	$(PYTHON) -m ruff check
