@@ -70,7 +70,7 @@ def uses_sampler(cells: list[NotebookNode]) -> bool:
 
 
 def check_claims(versions: list[NotebookNode]) -> Iterator[Finding]:
-    """Judge the claims in the runs of one cell. Those that pass and never vary are left out."""
+    """Judge the claims in one cell's runs. A line that passes and never varies is left out."""
     claims = defaultdict(list)
     for cell in versions:
         calls: Counter[int] = Counter()  # a line in a loop makes several claims
@@ -78,6 +78,7 @@ def check_claims(versions: list[NotebookNode]) -> Iterator[Finding]:
             if line := record.get("line"):
                 calls[line] += 1
                 claims[line, calls[line]].append(record)
+    varying = {line for (line, _), made in claims.items() if any(each != made[0] for each in made)}
     for (line, _), made in claims.items():
         claim, values = made[0], np.array([float(record["value"]) for record in made])
         if claim["kind"] == "holds":
@@ -90,7 +91,7 @@ def check_claims(versions: list[NotebookNode]) -> Iterator[Finding]:
         reach = abs(mean - float(figure)) + MARGIN * sd * np.sqrt(1 + 1 / RUNS)
         needed = np.maximum(reach * (1 - 1e-9) - _unit(figure) / 2, 0)
         passes = needed <= claim["within"]
-        if np.ptp(values) or not passes:
+        if line in varying or not passes:
             spread = f"{claim['stated']}: mean {mean:.5g}, SD {sd:.2g}"
             yield line, passes, f"{spread}, needs within={_round_up(needed)}, has {claim['within']}"
 

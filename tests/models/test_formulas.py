@@ -298,6 +298,7 @@ def test_a_bambi_design_is_bambis_on_any_rows(terms):
         ("p(site, 5) ~ t", {"family": "binomial"}, "not one number for each row"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:invalid value encountered in subtract")  # Bambi, on a bound
 def test_a_bambi_model_that_cannot_be_reused_is_refused(formula, options, message):
     model = bambi_model(formula, TABLE.assign(status="none"), **options)
     with pytest.raises(ValueError, match=message):
