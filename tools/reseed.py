@@ -51,7 +51,7 @@ def _reseeded(sampler: Callable, argument: str, run: int, on_call: Callable) -> 
         call = inspect.signature(sampler).bind(*args, **kwargs)
         seed = call.arguments.get(argument)
         if seed is not None and not np.array_equal(seed, -1):  # stochtree's "no seed"
-            given = np.random.default_rng(seed).integers(2**31)
+            given = int(np.random.default_rng(seed).integers(2**31))
             call.arguments[argument] = int(np.random.default_rng([run, given]).integers(2**31))
         return sampler(*call.args, **call.kwargs)
 
