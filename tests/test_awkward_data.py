@@ -84,8 +84,9 @@ def test_no_effect_is_invented_for_a_level_with_one_arm(names):
     outcome = bci.fit("y ~ t * region", data, seed=1)
     with pytest.raises(bci.OverlapError, match=named):
         bci.g_computation(outcome, "t", extrapolate=True)
-    with pytest.raises(bci.OverlapError, match=f"no treated rows where region = {names[0]}"):
-        bci.g_computation(outcome, "t", by="region")
+    by_region = bci.g_computation(outcome, "t", by="region")
+    assert set(by_region) == set(names[1:])
+    assert f"no treated rows where region = {names[0]}" in str(by_region.left_out)
     for method in METHODS:
         with pytest.raises(bci.OverlapError, match=named):
             run(data, ["region"], method=method)

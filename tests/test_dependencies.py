@@ -18,7 +18,9 @@ NEEDED_WITHOUT_AN_IMPORT = {
     "causaldata": "load reads its files",
     "h5netcdf": "to_arviz().to_netcdf() writes with it",
     "numba": "nutpie compiles models with it, and its version depends on the platform",
+    "nutpie": "PyMC samples with it",
     "pyarrow": "a polars table is converted through it",
+    "pytensor": "PyMC builds its models with it",
     "python-calamine": "pandas reads the Wilson workbook with it",
 }
 PLATFORMS = {
@@ -38,6 +40,8 @@ def imported_modules():
                 modules |= {alias.name for alias in node.names}
             elif isinstance(node, ast.ImportFrom) and node.level == 0:
                 modules.add(node.module)
+            elif isinstance(node, ast.Call) and ast.unparse(node.func) == "import_quietly":
+                modules.add(node.args[0].value)
     return {name.split(".")[0] for name in modules} - sys.stdlib_module_names - {"bci_helpers"}
 
 

@@ -127,7 +127,8 @@ def test_an_effect_saved_by_the_first_release_opens_and_has_todays_form(effect, 
         for path in (Path(__file__).parent / "stored/effect-0.1.0.nc", tmp_path / "effect.nc")
     )
     assert old["effect"].shape == (1, 100) and old["effect"].dims == new["effect"].dims
-    assert set(old.attrs) <= set(new.attrs)
+    by_arviz = {name for name in old.attrs if name.startswith("creat")} | {"sample_dims"}
+    assert set(old.attrs) - by_arviz <= set(new.attrs)
     assert f"{float(old['effect'].mean()):.2f}" in old.attrs["report"]
 
 

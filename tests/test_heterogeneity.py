@@ -254,7 +254,7 @@ def test_copies_of_a_row_within_its_cluster_do_not_steady_a_rule():
     benefits, net = rng.normal(size=(5, 40)), rng.normal(size=40)
     for size in 1, 25:
         row = np.repeat(np.arange(40), size)
-        study = SimpleNamespace(cluster=SimpleNamespace(values=row), folds=row.__mod__)
+        study = SimpleNamespace(cluster=SimpleNamespace(values=row), folds=row % 5)
         results.append(value_terms(study, benefits[:, row], net[row], np.ones(len(row)), 0.5)[1])
     # A choice that is pure noise has a variance of at most a quarter.
     assert results[1] == pytest.approx(results[0])

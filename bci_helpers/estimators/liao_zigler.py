@@ -89,9 +89,10 @@ def average_over_designs(
     means, by_kind = weighted_means(study, model.weights(estimand), propensity.n_draws)
     variances, rng = by_kind[se], study.bootstrap.stream("regressions")
     sums = as_sums(means + np.sqrt(variances) * rng.standard_normal(means.shape))
-    information = Information(np.full((study.groups, 1), len(study) - 2 * study.groups))
-    if se == "sandwich":
-        information = weigh_evidence(study, estimand, held, means.mean(axis=0).ravel()[study.cell])
+    information = weigh_evidence(study, estimand, held, means.mean(axis=0).ravel()[study.cell])
+    if se == "least_squares":  # the published form has no prior, and a regression's t interval
+        df = np.full((study.groups, 1), len(study) - 2 * study.groups)
+        information = Information(df, row_weight=information.row_weight, size=0.0)
 
     def rubins_rules(group: int, _: int) -> dict[str, Any]:
         estimates = means[:, group, 1] - means[:, group, 0]

@@ -136,6 +136,9 @@ def difference_in_differences(
     def run(method: str) -> dict[Any, Effect]:
         averages = average_effects(panel, matches, by, method)
         values = draw([Score.linear(*averages[:4], bootstrap)], bootstrap)[0][:, 0]
+        # Antithetic pairs centre the draws exactly on the estimates, however heavy their tails.
+        estimates, half = averages[0], values[: draws // 2]
+        values = np.vstack([half, 2 * estimates - half, estimates])[:draws]
         if prior is not None:
             drifts = bootstrap.stream("drift").normal(*prior, draws)
             values -= np.outer(drifts, averages.elapsed.clip(0))

@@ -27,29 +27,26 @@ def propensity(table):
 
 
 @pytest.mark.parametrize("estimand", ["ate", "att", "atc", "ato"])
-def test_only_the_ate_takes_least_squares_by_default(estimand):
-    model, se = propensity(rare_treatment(0)), "least_squares" if estimand == "ate" else "sandwich"
+def test_the_sandwich_is_the_default(estimand):
+    model = propensity(rare_treatment(0))
     default = bci.liao_zigler(model, "y", estimand=estimand)
-    assert default.sd == bci.liao_zigler(model, "y", estimand=estimand, se=se).sd
+    assert default.sd == bci.liao_zigler(model, "y", estimand=estimand, se="sandwich").sd
 
 
 def test_the_att_of_a_rare_treatment_is_covered_only_with_the_sandwich():
-    replicates, covered = 100, {None: 0, "least_squares": 0}
+    replicates, covered = 100, {"sandwich": 0, "least_squares": 0}
     for seed in range(replicates):
         model = propensity(rare_treatment(seed))
         for se in covered:
             lower, upper = bci.liao_zigler(model, "y", estimand="att", se=se).interval()
             covered[se] += lower < 1 < upper
-    assert covered["least_squares"] < binom.ppf(0.001, replicates, 0.95) <= covered[None]
+    assert covered["least_squares"] < binom.ppf(0.001, replicates, 0.95) <= covered["sandwich"]
 
 
-def test_the_report_says_when_least_squares_is_much_too_narrow():
-    table = rare_treatment(0)
-    assert "understates" in bci.liao_zigler(propensity(table), "y").notes["Caution"]
-    repaired = bci.liao_zigler(propensity(table), "y", se="sandwich")
-    assert "understates" not in repaired.notes["Caution"]
-    even = propensity(table.assign(a=table["group"]))
-    assert "understates" not in bci.liao_zigler(even, "y").notes["Caution"]
+def test_the_report_says_that_least_squares_can_be_too_narrow():
+    model = propensity(rare_treatment(0))
+    assert "far below" in bci.liao_zigler(model, "y", se="least_squares").notes["Caution"]
+    assert "far below" not in bci.liao_zigler(model, "y").notes["Caution"]
 
 
 def test_the_sandwich_for_a_subgroups_rate_is_statsmodels():

@@ -140,11 +140,13 @@ def test_exposure_puts_the_bound_on_the_rate():
     rng, rows = np.random.default_rng(1), 20_000
     a = rng.random(rows) < 0.5
     years = rng.choice([1.0, 2.0], rows) * np.where(a, 0.5, 2)
-    rate, expected = np.where(a, 2.0, 3.0), np.where(a, 0.75, 3)
+    rate = np.where(a, 2.0, 3.0)
     table = pd.DataFrame({"a": a, "years": years, "y": rng.poisson(rate * years)})
     ours = bci.confounding(estimate(table, [], exposure="years"))
-    error = 4 * np.std(((table.y - rate * years) / expected) ** 2) / np.sqrt(rows)
-    assert ours.sigma2 == pytest.approx(np.mean(rate / expected), abs=error)
+    error = 4 * np.std((table.y - rate * years) ** 2) / np.sqrt(rows)
+    assert ours.sigma2 == pytest.approx(np.mean(rate * years), abs=error)
+    # A row's weight is one over its arm's share of the rows, and over that arm's mean time.
+    assert ours.nu2 == pytest.approx(2 / 0.75**2 + 2 / 3**2, rel=4 / np.sqrt(rows / 2))
     months = bci.confounding(estimate(table.assign(years=12 * years), [], exposure="years"))
     assert 12 * months.bound(0.1, 0.1) == pytest.approx(ours.bound(0.1, 0.1))
 
