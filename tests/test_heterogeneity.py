@@ -13,8 +13,8 @@ from scipy.spatial.distance import cdist
 from scipy.special import expit
 
 import bci_helpers as bci
-from bci_helpers.learners.columns import recode
-from bci_helpers.learners.process import Bumps
+from bci_helpers.learners.basis import recode
+from bci_helpers.learners.interactions import Bumps
 from bci_helpers.learners.stack import learn_outcome
 from bci_helpers.targeting.policy import value_terms
 

@@ -20,7 +20,7 @@ from scipy.spatial import KDTree
 from bci_helpers.core.blocks import Array, serial_blas, stack_blocks
 from bci_helpers.core.study import Study
 from bci_helpers.errors import TableError
-from bci_helpers.learners.columns import MAX_INDICATORS, code, rounded
+from bci_helpers.learners.basis import MAX_INDICATORS, code, rounded
 from bci_helpers.learners.stack import FOLDS, FOR_PROPENSITIES
 from bci_helpers.learners.task import Prediction, Task
 

@@ -16,6 +16,7 @@ from bci_helpers.errors import MAX_LEVELS, CollapseError, OverlapError, listing
 
 # Heuristics. The stored studies count what they refuse as a miss.
 REMOTE = np.log(20)  # in log odds, below the overall odds of an arm
+BEYOND = np.log(1.2)  # in log odds, below the least likely of an arm's own rows
 TOLERATED_SHARE = 0.05  # of the target's rows: a fringe, for which the outcome model may answer
 NOISY_SLACK = 3  # times the usual allowance for chance, where the propensity scores are noisy
 EMPTY_LEVEL_SHARE = 0.02  # a lower bar, since no model can bridge a gap between categories
@@ -33,8 +34,11 @@ def lacks_support(in_arm: Array, log_odds: Array, lowest: float | None = None) -
     second alone does no harm where the arm has rows as extreme. To judge rows outside the study,
     give the ``lowest`` log odds in the arm.
     """
-    lowest = log_odds[in_arm].min() if lowest is None else lowest
-    return log_odds < min(lowest - 1e-9, logit(in_arm.mean()) - REMOTE)
+    edge = log_odds[in_arm].min() if lowest is None else lowest
+    marks = log_odds < min(edge - 1e-9, logit(in_arm.mean()) - REMOTE)
+    if lowest is None and marks.any() and log_odds[marks].mean() > edge - BEYOND:
+        return np.zeros_like(marks)  # a thin stratum, whose scores differ by little more than noise
+    return marks
 
 
 def exceeds_fringe(count: Array | int, rows: Array | int, slack: float = 1) -> Array:

@@ -41,7 +41,7 @@ DONORS = 1000  # residuals that are kept for the prior to pick from
 class Information:
     """How much the rows can say about each mean. Arrays broadcast to subgroups × arms."""
 
-    df: Array  # degrees of freedom, infinite where the mean fixes the variance
+    df: Array  # degrees of freedom
     inflation: Array | float = 1.0  # how far the bootstrap's SD falls short
     scale: str = "identity"
     row_weight: Array = field(default_factory=lambda: np.zeros(1))  # as a share of its arm's
@@ -74,7 +74,9 @@ class Information:
         cluster = sample.cluster.values[rows] if sample.cluster.given else None
         df, inflation = _degrees_of_freedom(share * time, cell, cluster, shape)
         if scale == "logit" and cluster is None:
-            df, inflation = np.full_like(df, np.inf), np.ones_like(inflation)
+            # A risk fixes its own variance, so only the unevenness of the weights is in doubt.
+            even_df, even_inflation = _degrees_of_freedom(1 / total(None)[cell], cell, None, shape)
+            df, inflation = 1 / np.maximum(1 / df - 1 / even_df, TINY), inflation / even_inflation
         row_weight = total(share**2 * time)
         if cluster is not None:
             signed = np.where(arm == 0, -1, 1) * share * residual

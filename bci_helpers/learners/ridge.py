@@ -11,7 +11,7 @@ import numpy as np
 from scipy.linalg import cholesky, helmert, lapack
 
 from bci_helpers.core.blocks import Array, in_parallel, stack_blocks, sum_blocks
-from bci_helpers.learners.basis import FREE, updated_precision
+from bci_helpers.learners.basis import FREE, LINE, updated_precision
 from bci_helpers.learners.task import FOLDS, Prediction, Task
 
 FIRST_PENALTY = 25.0  # before any update, a standardised column moves the outcome by about 0.2
@@ -21,6 +21,9 @@ MAX_STEPS, MAX_MOVE = 30, 3.0  # Newton steps, and how far one may move a log od
 # Shrinkage leaves confounding behind, while noise in the predictions largely cancels in an average.
 # So the refit keeps only this share of the penalties that predict best: it doubles each prior SD.
 REFIT_SHRINKAGE = 0.25
+# A few rows may hide a difference by chance, and tuning then shrinks it to nothing. So in the
+# implied weights, the prior on a line or a level never counts for more than this many rows.
+MAX_LINE_PENALTY = 1.0
 TOLERANCE = 1e-2  # on the gain in log likelihood that another step would bring
 
 
@@ -71,9 +74,9 @@ class Regression:
         self.factors = np.hstack([np.ones((task.arms, self.width)), contrasts])
 
     def cross_fit(self, groups: Array, start: Prediction) -> tuple[Array, Array, Array]:
-        """Return each model's coefficients and linear predictors, and the refit's Hessian."""
+        """Return each model's coefficients and linear predictors, and a Hessian for the weights."""
         groups = groups[self.source]
-        kinds = groups[self.width :, 0]
+        is_line, kinds = groups[:, 0] == LINE, groups[self.width :, 0]
         kinds[kinds > 0] += groups[:, 0].max()  # differences shrink apart from shared terms
         penalty, whole, parts = self.tune(groups, start.central)
         penalties = np.tile(penalty, (self.task.models, 1))
@@ -87,11 +90,8 @@ class Regression:
             coefficients, eta, gain = self.step(coefficients, eta, weights, penalties, roots)
             if gain < TOLERANCE:
                 break
-        return (
-            coefficients,
-            eta,
-            self.crossed(parts.sum(axis=0)) + np.diag(REFIT_SHRINKAGE * penalty),
-        )
+        light = np.minimum(REFIT_SHRINKAGE * penalty, np.where(is_line, MAX_LINE_PENALTY, np.inf))
+        return coefficients, eta, self.crossed(parts.sum(axis=0)) + np.diag(light)
 
     def implied_weights(
         self, basis: Callable[[Array], Array], hessian: Array, target: Array

@@ -12,12 +12,10 @@ from scipy.optimize import nnls
 
 from bci_helpers.core.blocks import Array, in_parallel, serial_blas
 from bci_helpers.core.question import Estimand
-from bci_helpers.learners.baseline import averages
-from bci_helpers.learners.columns import Levels, Recipe, code, recode, rounded, split
+from bci_helpers.learners.base import averages, splines, surface, trees
+from bci_helpers.learners.basis import Levels, Recipe, code, recode, rounded, split
 from bci_helpers.learners.ridge import lower_root
-from bci_helpers.learners.splines import splines, surface
 from bci_helpers.learners.task import FOLDS, Learner, Prediction, Task, inverse_link
-from bci_helpers.learners.trees import trees
 
 __all__ = ["FOLDS", "Propensities", "Predictions", "learn_propensities", "learn_outcome"]
 

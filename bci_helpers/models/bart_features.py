@@ -8,12 +8,10 @@ import pandas as pd
 
 from bci_helpers.core.blocks import Array, serial_blas
 from bci_helpers.core.links import LINKS
-from bci_helpers.learners.baseline import averages
-from bci_helpers.learners.basis import AdditiveBasis
-from bci_helpers.learners.columns import Levels, Recipe, code, recode
-from bci_helpers.learners.process import Bumps
+from bci_helpers.learners.base import LEADING, SPLINE_CELLS, Surface, averages, find_terms, splines
+from bci_helpers.learners.basis import AdditiveBasis, Levels, Recipe, code, recode
+from bci_helpers.learners.interactions import Bumps
 from bci_helpers.learners.ridge import Regression
-from bci_helpers.learners.splines import LEADING, SPLINE_CELLS, Surface, find_terms, splines
 from bci_helpers.learners.task import Task
 from bci_helpers.models.base import Fit
 from bci_helpers.models.design import Design

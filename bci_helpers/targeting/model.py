@@ -14,7 +14,7 @@ from scipy.special import softmax
 
 from bci_helpers.core.blocks import Array, serial_blas, stack_blocks
 from bci_helpers.core.study import Study
-from bci_helpers.learners.columns import recode, rounded, split
+from bci_helpers.learners.basis import recode, rounded, split
 from bci_helpers.learners.stack import UNSEEN_ERROR, Predictions, Predictor
 from bci_helpers.learners.task import FOLDS, Task
 from bci_helpers.targeting.shapes import Shapes

@@ -9,7 +9,7 @@ from bci_helpers.core import tables
 from bci_helpers.core.blocks import Array
 from bci_helpers.core.sample import Column
 from bci_helpers.errors import TableError, listing
-from bci_helpers.learners.columns import MAX_INDICATORS
+from bci_helpers.learners.basis import MAX_INDICATORS
 
 
 class RowReader(NamedTuple):

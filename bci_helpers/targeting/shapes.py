@@ -11,10 +11,9 @@ import numpy as np
 from scipy.special import ndtr, softmax
 
 from bci_helpers.core.blocks import Array
+from bci_helpers.learners.base import SPLINE_CELLS, Surface
 from bci_helpers.learners.basis import FREE, AdditiveBasis, updated_precision
-from bci_helpers.learners.process import Bumps
-from bci_helpers.learners.products import Factor, Term, evaluate, search
-from bci_helpers.learners.splines import SPLINE_CELLS, Surface
+from bci_helpers.learners.interactions import Bumps, Factor, Term, evaluate, search
 
 # All are heuristics, which benchmarks/cate_study.py puts to the test.
 SEARCHED = 8  # columns; an effect that needs more is better left to the stack

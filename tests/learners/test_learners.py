@@ -12,10 +12,10 @@ from sklearn.gaussian_process.kernels import Matern
 from sklearn.linear_model import BayesianRidge, Ridge
 
 from bci_helpers.core.links import CUMULANTS
-from bci_helpers.learners import products, ridge, trees
-from bci_helpers.learners.baseline import averages
+from bci_helpers.learners import base, interactions, ridge
+from bci_helpers.learners.base import averages
 from bci_helpers.learners.basis import AdditiveBasis
-from bci_helpers.learners.process import Bumps
+from bci_helpers.learners.interactions import Bumps
 from bci_helpers.learners.task import FOLDS, Prediction, Task, spread_sample
 
 ROWS = 600
@@ -82,7 +82,7 @@ def test_the_penalty_is_the_one_that_scikit_learn_finds():
 
 
 def test_a_bump_at_every_row_is_the_exact_gaussian_process(monkeypatch):
-    monkeypatch.setattr("bci_helpers.learners.process.ROWS_PER_CENTRE", 1)
+    monkeypatch.setattr("bci_helpers.learners.interactions.ROWS_PER_CENTRE", 1)
     rng = np.random.default_rng(0)
     columns, new, y = rng.normal(size=(40, 2)), rng.normal(size=(9, 2)), rng.normal(size=40)
     bumps = Bumps(columns, np.array([1.0, 0.2]), 40)
@@ -93,7 +93,7 @@ def test_a_bump_at_every_row_is_the_exact_gaussian_process(monkeypatch):
 
 def search(columns, y):
     ones = np.ones(len(y))
-    return products.search(columns, np.arange(5), lines(columns), y, ones, ones[:20])
+    return interactions.search(columns, np.arange(5), lines(columns), y, ones, ones[:20])
 
 
 def test_the_search_finds_a_step_and_a_product_of_three():
@@ -116,7 +116,7 @@ def test_the_search_seldom_finds_anything_when_the_known_columns_are_many():
     ones, finds = np.ones(300), []
     for _ in range(40):
         x, y = rng.normal(size=(300, 120)), rng.normal(size=300)
-        finds.append(bool(products.search(x, np.arange(16), lines(x), y, ones, ones[:120])))
+        finds.append(bool(interactions.search(x, np.arange(16), lines(x), y, ones, ones[:120])))
     assert np.mean(finds) < 0.25
 
 
@@ -124,7 +124,7 @@ def test_a_product_with_a_step_brings_the_plain_product():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(1000, 20))
     found = search(x, rng.normal(2 * (x[:, 1] > 0.5) * x[:, 9]))
-    assert (products.Factor(1), products.Factor(9)) in found
+    assert (interactions.Factor(1), interactions.Factor(9)) in found
 
 
 @pytest.mark.parametrize("refit", [False, True])
@@ -132,13 +132,13 @@ def test_the_trees_agree_with_lightgbm_fitted_to_the_other_folds_or_to_all(refit
     task = make_task(arms=2)
     task = replace(task, columns=np.round(task.columns.clip(-2, 2)))  # so that binning is moot
     start = from_zero(task)._replace(fitted=np.tile(task.columns[:, 0], (FOLDS + 1, 1)))
-    predicted = trees.trees(task, {"interactions": start}).predicted[:, int(refit)]
+    predicted = base.trees(task, {"interactions": start}).predicted[:, int(refit)]
     features, held = np.hstack([task.columns, np.eye(2)[task.arm]]), task.folds == 3
     kept = ~held | refit
     data = lightgbm.Dataset(
         features[kept], task.y[kept], weight=task.weights[kept], init_score=features[kept, 0]
     )
-    expected = lightgbm.train(trees.SETTINGS, data, trees.TREES).predict(features[held])
+    expected = lightgbm.train(base.SETTINGS, data, base.TREES).predict(features[held])
     assert predicted[held, task.arm[held]] == pytest.approx(expected, abs=1e-6)
 
 

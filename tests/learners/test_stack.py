@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy.special import expit, softmax
 from threadpoolctl import threadpool_limits
 
-from bci_helpers.learners import splines, task
+from bci_helpers.learners import base, task
 from bci_helpers.learners.stack import FOLDS, learn_outcome, learn_propensities
 
 
@@ -223,7 +223,7 @@ def test_one_enormous_outcome_does_not_bend_the_products(monkeypatch):
         return rms(np.delete(interactions - truth, far, axis=0))
 
     restrained = error()
-    monkeypatch.setattr(splines, "FAR_OUT", 1000)
+    monkeypatch.setattr(base, "FAR_OUT", 1000)
     assert restrained < error() / 2
 
 

@@ -1,8 +1,10 @@
-"""Search for the thresholds and interactions that a sum of curves misses, much as MARS does.
+"""What a sum of curves misses: a search for steps and products, and a Gaussian process.
 
-A *factor* is a column, or a step in one. A *term* is a product of up to three factors. Each round
-multiplies the terms found so far by every factor, and keeps the products that explain more of the
-residual than the best of so many would by chance.
+The search is much like that of MARS. A *factor* is a column, or a step in one. A *term* is a
+product of up to three factors. Each round multiplies the terms found so far by every factor, and
+keeps the products that explain more of the residual than the best of so many would by chance.
+
+The Gaussian process is of low rank (Nyström), so that it too is a few columns of a regression.
 """
 
 from itertools import combinations
@@ -10,9 +12,12 @@ from operator import call
 from typing import NamedTuple
 
 import numpy as np
+from scipy.spatial.distance import cdist
 
 from bci_helpers.core.blocks import Array, in_parallel
+from bci_helpers.learners.basis import rounded
 from bci_helpers.learners.ridge import inverted, lower_root
+from bci_helpers.learners.task import spread_sample
 
 ROUNDS, SHORTLIST, PICKS = 6, 50, 15  # a round looks closely at 50 products, and keeps 15 at most
 MAX_FACTORS = 3
@@ -20,6 +25,9 @@ MAX_TERMS = 150  # no further round starts, since the regression's work grows as
 CUTS = 32  # quantiles at which a column may step
 MIN_SIDE = 10  # rows on each side of a step
 NEGLIGIBLE = 1e-4  # a share of a term's variance that is still well above rounding error
+LENGTH_SCALE = 2.0  # in SDs of the stretched columns together: a surface with one or two bends
+MIN_STRETCH = 0.3  # of the greatest; many irrelevant columns would add up to a blur
+ROWS_PER_CENTRE = 5  # a heuristic: enough that a saved model gives away no row's covariates
 
 
 class Factor(NamedTuple):
@@ -174,3 +182,45 @@ def _orthonormal(vectors: Array) -> Array:
     gram = (vectors @ vectors.T).astype(float)
     ridge = NEGLIGIBLE * np.maximum(gram.diagonal(), 1)
     return inverted(lower_root(gram, ridge)).astype(np.float32) @ vectors
+
+
+class Bumps:
+    """Matérn-3/2 bumps, mixed so that a ridge penalty on them is the process's prior."""
+
+    def __init__(self, columns: Array, relevance: Array, count: int) -> None:
+        # Each column gets a length scale of its own, shorter the more that it matters.
+        stretch = relevance**0.25 + 1e-12
+        self.used = np.flatnonzero(stretch >= MIN_STRETCH * stretch.max())
+        self.stretch = stretch[self.used] / np.linalg.norm(stretch[self.used]) / LENGTH_SCALE
+        sample = columns[spread_sample(np.arange(len(columns)), 20 * count)]
+        points = sample[:, self.used] * self.stretch
+        distances = cdist(_far_apart(points, count), points, "sqeuclidean")
+        nearest = np.argsort(rounded(distances), kind="stable")[:, :ROWS_PER_CENTRE]
+        self.centres = points[nearest].mean(axis=1)
+        self.mixing = inverted(lower_root(matern(self.centres, self.centres), 1e-6)).T
+
+    def __call__(self, columns: Array) -> Array:
+        return matern(columns[:, self.used] * self.stretch, self.centres) @ self.mixing
+
+
+def matern(points: Array, centres: Array) -> Array:
+    """Return points × centres of the Matérn-3/2 correlation."""
+    squares = points @ (-6 * centres.T)
+    squares += 3 * np.vecdot(points, points)[:, None]
+    squares += 3 * np.vecdot(centres, centres)
+    distance = np.sqrt(np.abs(squares, out=squares), out=squares)  # times √3
+    decay = np.exp(-distance)
+    decay *= np.add(distance, 1, out=distance)
+    return decay
+
+
+def _far_apart(points: Array, count: int) -> Array:
+    """Choose up to ``count`` distinct points, each the farthest from those before it."""
+    squares = np.vecdot(points, points)
+    chosen, gap = [int(squares.argmin())], np.full(len(points), np.inf)
+    while len(chosen) < count:
+        gap = np.minimum(gap, squares + squares[chosen[-1]] - 2 * (points @ points[chosen[-1]]))
+        if gap.max() < 1e-6:
+            break
+        chosen.append(int(gap.argmax()))
+    return points[chosen]
