@@ -79,11 +79,11 @@ def averages(task: Task, earlier: Mapping[str, Prediction]) -> Prediction:
         present = np.bincount(task.strata[task.weights > 0], minlength=2 * task.arms) + SLIVER
         non_events, events = np.log(sampled / present).reshape(-1, 2).T
         fitted += (events - non_events)[task.arm[task.rows]]
-    parts = (partial(_predict, by_model, by_level),)
+    parts = (partial(_predict_averages, by_model, by_level),)
     return Prediction(predicted, fitted, np.zeros(task.columns.shape[1]), parts)
 
 
-def _predict(means: Array, by_level: list[Array], levels: Array) -> Array:
+def _predict_averages(means: Array, by_level: list[Array], levels: Array) -> Array:
     """Return rows × folds × arms, given the codes of the large categories (categories × rows)."""
     effects = np.zeros((levels.shape[1], len(means)))
     for table, codes in zip(by_level, levels, strict=True):
@@ -264,11 +264,11 @@ def trees(task: Task, earlier: Mapping[str, Prediction]) -> Prediction:
         return booster.free_dataset()
 
     boosters = in_parallel(boost, range(task.models)[::-1])[::-1][:FOLDS]  # the longest first
-    part = partial(_predict, boosters, arms, leading)
+    part = partial(_predict_trees, boosters, arms, leading)
     return start._replace(predicted=predicted, parts=(*start.parts, part))
 
 
-def _predict(boosters: list[Any], arms: Array, leading: Array, columns: Array) -> Array:
+def _predict_trees(boosters: list[Any], arms: Array, leading: Array, columns: Array) -> Array:
     added = np.zeros((len(columns), FOLDS, len(arms)))
     for fold, booster in enumerate(boosters):
         if booster is not None:
