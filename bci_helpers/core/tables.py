@@ -349,14 +349,16 @@ def _are_numbered_labels(values: pd.Series, treatment: Array) -> bool:
     """
     if values.dtype != float or np.any(values.to_numpy()[:100] % 1 > 0):
         return False
-    codes, levels = pd.factorize(values, sort=True)
+    codes, levels = pd.factorize(values.to_numpy(), sort=True)
     if len(levels) <= 2 or np.any(levels % 1):
         return False
     if _ID_NAME.search(str(values.name)) or _GROUP_NAME.fullmatch(str(values.name)):
         return True
-    by_level = pd.Series(treatment[codes >= 0]).groupby(codes[codes >= 0])
-    sizes, means = by_level.size().to_numpy(), by_level.mean().to_numpy()
-    if len(levels) < MIN_NUMBERED_LABELS or np.mean(by_level.var() > 0) < 2 / 3:
+    level, given = codes[codes >= 0], treatment[codes >= 0]
+    sizes = np.bincount(level)
+    means = np.bincount(level, given) / sizes
+    varies = np.bincount(level, np.abs(given - means[level]) > 1e-9 * np.abs(given)) > 0
+    if len(levels) < MIN_NUMBERED_LABELS or varies.mean() < 2 / 3:
         return False
     precision = 1 / (1 / sizes[1:] + 1 / sizes[:-1])
     jumps = precision @ np.diff(means) ** 2 / (len(levels) - 1)

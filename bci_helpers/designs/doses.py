@@ -251,17 +251,9 @@ class Dosing:
         outward = near & (np.sign(-np.median(distance)) * distance > -1e-9)
         lacking = lacks_support(near, odds, odds[outward].min())
         # Rows with a ceiling, or a floor, come near the dose often and never pass it.
-        for passed in near & (distance > -1e-9), near & (distance < 1e-9):
-            for _, values in self.predictors.items():
-                if values.dtype == "category":
-                    unlike = ~values.isin(values[passed]).to_numpy()
-                    unlike &= _should_pass(
-                        pd.Series(near).groupby(values).transform("sum"), passed, near
-                    )
-                    lacking |= unlike
-                    continue
-                for beyond in values < values[passed].min(), values > values[passed].max():
-                    lacking |= beyond.to_numpy() & _should_pass(near[beyond].sum(), passed, near)
+        for _, column in self.predictors.items():
+            for passed in near & (distance > -1e-9), near & (distance < 1e-9):
+                lacking |= _never_pass(column, passed, near)
         counts, totals = study.by_group(lacking), study.by_group(np.ones(len(study)))
         study.refuse(
             exceeds_fringe(counts, totals),
@@ -274,6 +266,12 @@ class Dosing:
         )
 
 
-def _should_pass(count: Array, passed: Array, near: Array) -> Array:
-    """Say whether, of so many rows near a dose, it is no accident that none passed it."""
-    return np.asarray(count * passed.sum() / near.sum() >= MISSING_ROWS)
+def _never_pass(column: pd.Series, passed: Array, near: Array) -> Array:
+    """Mark the rows of a kind that came near a dose so often that some should have passed it."""
+    if column.dtype == "category":
+        kind = column.cat.codes.to_numpy()
+    else:  # below all who passed, among them, or above them
+        values = column.to_numpy()
+        kind = 1 + (values > values[passed].max()) - (values < values[passed].min())
+    expected = np.bincount(kind, near) * passed.sum() / near.sum()
+    return ((np.bincount(kind, passed) == 0) & (expected >= MISSING_ROWS))[kind]
