@@ -240,11 +240,13 @@ def design_effect(influence: Array, cluster: Array) -> float:
 
 
 def _donors(residuals: Array, scale: str) -> Array:
-    """Pick the residuals from which the prior draws, evenly spread over their chances."""
-    chances = np.cumsum(residuals.clip(0) if scale == "log" else residuals**2)
-    if not chances[-1] > TINY:
+    """Pick the residuals from which the prior draws, evenly spread over their probabilities."""
+    cumulative = np.cumsum(residuals.clip(0) if scale == "log" else residuals**2)
+    if not cumulative[-1] > TINY:
         return np.full(1, float(scale == "log"))
-    return residuals[np.searchsorted(chances, chances[-1] * (np.arange(DONORS) + 0.5) / DONORS)]
+    return residuals[
+        np.searchsorted(cumulative, cumulative[-1] * (np.arange(DONORS) + 0.5) / DONORS)
+    ]
 
 
 def _degrees_of_freedom(

@@ -144,9 +144,9 @@ def weighted_means(study: Study, weights: Block, draws: int) -> tuple[Array, dic
     def residual_squares(moments: Array) -> Array:
         return np.maximum(moments[2] - 2 * means * moments[1] + means**2 * moments[0], 0)
 
-    freedom = np.bincount(study.group.values)[:, None] - 2
+    df = np.bincount(study.group.values)[:, None] - 2
     variances = {
-        "least_squares": residual_squares(weighted).sum(axis=2, keepdims=True) / freedom / total,
+        "least_squares": residual_squares(weighted).sum(axis=2, keepdims=True) / df / total,
         "sandwich": residual_squares(squared) / total**2,
     }
     return origin + means, variances

@@ -120,8 +120,8 @@ def _postcode_effects(
         for k, (codes, effect) in enumerate(zip(task.levels, effects, strict=True)):
             mean = task.mean(eta + total)
             information = np.bincount(codes, weights * task.curvature(mean))
-            pull = np.bincount(codes, weights * (task.y - mean)) - penalties[k] * effect
-            step = np.clip(pull / (information + penalties[k]), -1, 1)
+            gradient = np.bincount(codes, weights * (task.y - mean)) - penalties[k] * effect
+            step = np.clip(gradient / (information + penalties[k]), -1, 1)
             effect += step
             total += step[codes]
             if sweep < SWEEPS:  # MacKay's update, as for the splines

@@ -126,17 +126,17 @@ class _Screen:
             lambda: (self.parents**2 * noise.astype(np.float32)) @ self.squares.T,
         ]
         scores, variances = in_parallel(call, sums, cells=self.values.size)
-        evidence = scores**2 / (variances + 1e-20) / self.clustering
-        evidence[0] *= 10  # a curve has taken most of a lone step, which this score overlooks
+        chi_square = scores**2 / (variances + 1e-20) / self.clustering
+        chi_square[0] *= 10  # a curve has taken most of a lone step, which this score overlooks
         shortlist: dict[tuple[int, int], Term] = {}  # one cut for each parent and column
-        for position in np.argsort(-evidence, axis=None)[: SHORTLIST * CUTS].tolist():
+        for position in np.argsort(-chi_square, axis=None)[: SHORTLIST * CUTS].tolist():
             parent, index = divmod(position, len(self.factors))
             factor = self.factors[index]
             if (parent, factor.column) not in shortlist:
                 shortlist[parent, factor.column] = tuple(sorted((*parents[parent], factor)))
             if len(shortlist) == SHORTLIST:
                 break
-        return list(dict.fromkeys(shortlist.values())), evidence.size
+        return list(dict.fromkeys(shortlist.values())), chi_square.size
 
 
 def _steps(columns: Array, column: int, wanted: bool) -> list[Factor]:
@@ -156,9 +156,9 @@ def _pick(candidates: Array, residual: Array, noise: Array, bars: Array) -> list
     variance = (candidates**2 @ noise + floor * noise.mean()) / (gram.diagonal() + floor)
     picks: list[int] = []
     while len(picks) < PICKS:
-        evidence = scores**2 / (gram.diagonal() + floor) / variance / bars
-        best = int(evidence.argmax())
-        if evidence[best] < 1:
+        chi_square = scores**2 / (gram.diagonal() + floor) / variance / bars
+        best = int(chi_square.argmax())
+        if chi_square[best] < 1:
             break
         picks.append(best)
         slopes = gram[best] / (gram[best, best] + floor)

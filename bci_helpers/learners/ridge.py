@@ -105,8 +105,8 @@ class Regression:
         totals = sum_blocks(
             lambda part: target[rows[part]].T @ basis(self.task.columns[rows[part]]), len(rows), 64
         )
-        pulls = (totals[:, self.source] * self.factors).T
-        directions = lapack.dpotrs(lower_root(hessian, 0), pulls, lower=True)[0].T
+        gradients = (totals[:, self.source] * self.factors).T
+        directions = lapack.dpotrs(lower_root(hessian, 0), gradients, lower=True)[0].T
         weights = np.zeros(len(target))
         weights[self.task.rows] = self.predict(directions)[self.arm, np.arange(len(self.y))]
         return weights * self.task.weights
@@ -138,9 +138,9 @@ class Regression:
         """Take a Newton step for each model. Return their new states, and the largest gain."""
         mean = self.task.mean(eta)
         residuals = (weights * (self.y - mean))[:, None] * (self.arm == np.c_[: self.task.arms])
-        pulls = (residuals.reshape(-1, len(self.y)) @ self.matrix)[:, self.source]
-        pulls = pulls.reshape(len(eta), *self.factors.shape) * self.factors
-        gradient = pulls.sum(axis=1) - penalty * coefficients
+        by_arm = (residuals.reshape(-1, len(self.y)) @ self.matrix)[:, self.source]
+        by_arm = by_arm.reshape(len(eta), *self.factors.shape) * self.factors
+        gradient = by_arm.sum(axis=1) - penalty * coefficients
         step = np.array([lapack.dpotrs(roots[k], g, lower=True)[0] for k, g in enumerate(gradient)])
         change, gain = self.predict(step), np.vecdot(step, gradient)
         # The Hessians may be out of date, so take the step's length from the true curvature.

@@ -76,9 +76,9 @@ class Task:
             counts = np.bincount(values * FOLDS + folds, minlength=16 * FOLDS).reshape(16, FOLDS)
             expected = np.outer(counts.sum(axis=1), counts.sum(axis=0)) / len(folds)
             chi_square = np.sum((counts - expected) ** 2 / (expected + 1e-9))
-            freedom = (counts.any(axis=1).sum() - 1) * (FOLDS - 1)
-            if chi_square > 2 * freedom + 20:  # independent rows get here once in 10,000 at most
-                sizes[column] = chi_square / freedom
+            df = (counts.any(axis=1).sum() - 1) * (FOLDS - 1)
+            if chi_square > 2 * df + 20:  # independent rows get here once in 10,000 at most
+                sizes[column] = chi_square / df
         return sizes
 
     def mean(self, eta: Array) -> Array:

@@ -173,11 +173,11 @@ def average_effects(panel: Panel, matches: list[Match], by: str | None, method: 
         # A treated unit also moves an average by raising its cohort's share of it.
         own += add_own @ (influence + np.outer(weights, att)) @ shares
         # Residuals are smaller than errors, the more so the more a cluster pulls the fit (HC2).
-        pull = np.maximum(leverage, weight)[:, None]
-        others += add_others @ influence @ shares / np.sqrt(1 - pull.clip(max=MAX_LEVERAGE))
-        if pull.max() > MAX_LEVERAGE:  # such a cluster shows none of its noise, so gets the usual
+        hat = np.maximum(leverage, weight)[:, None]
+        others += add_others @ influence @ shares / np.sqrt(1 - hat.clip(max=MAX_LEVERAGE))
+        if hat.max() > MAX_LEVERAGE:  # such a cluster shows none of its noise, so gets the usual
             means = add_others @ (w[:, None] * residuals) @ shares / size.clip(TINY)[:, None]
-            others += (pull > MAX_LEVERAGE) * np.outer(weight, np.sqrt(_squares(means) / df))
+            others += (hat > MAX_LEVERAGE) * np.outer(weight, np.sqrt(_squares(means) / df))
 
         ess, fitted = _effective_size(weights[~treated]), propensity is not None
         until = period_name(panel.periods[periods[-1]])
@@ -244,7 +244,7 @@ def _treated_noise(
     group = pd.factorize(2 * panel.cluster + other)[0]
     mean = _by_group(group, w / np.bincount(group, w)[group], group.max() + 1)
     compared = mean @ other > 0
-    relative_sd, doubt = _relative_sd(residuals, mean, group, other, w)
+    relative_sd, uncertainty = _relative_sd(residuals, mean, group, other, w)
     paths = mean @ residuals / relative_sd
 
     # Units that stay at zero are not free of noise. As under the Jeffreys prior, the comparison
@@ -273,7 +273,7 @@ def _treated_noise(
     ratio = (earlier_df * total / count.clip(TINY) + spread_df * spread / borrowed) / own_df
 
     trust = own_df**2 / (own_df**2 + HALF_TRUSTED_DF**2)
-    borrowed_df = 1 / (1 / residual_df + doubt[used] @ part / 2)
+    borrowed_df = 1 / (1 / residual_df + uncertainty[used] @ part / 2)
     rows *= np.sqrt(trust * ratio + 1 - trust)
     unseen = half_event @ contrasts.sum(axis=0) / compared.sum()  # in the comparison units' mean
     extra = np.linalg.qr(np.vstack([*rows, unseen]), "r")  # the same covariance, in fewer rows
@@ -285,7 +285,7 @@ def _relative_sd(
 ) -> tuple[Array, Array]:
     """Fit a variance of A + B / size to the comparison units' residuals, within and between groups.
 
-    Return each group's SD over the usual one, as a column, and the doubt about its variance: the
+    Return each group's SD over the usual one, as a column, and the uncertainty of its variance: the
     squared coefficient of variation under the posterior for B's share.
     """
     compared, means = mean @ other > 0, mean @ residuals

@@ -17,7 +17,7 @@ from bci_helpers.learners.interactions import Bumps, Factor, Term, evaluate, sea
 
 # All are heuristics, which benchmarks/cate_study.py puts to the test.
 SEARCHED = 8  # columns; an effect that needs more is better left to the stack
-MIN_EVIDENCE = 7.0  # a term's squared z-score: about the largest that a dozen useless ones give
+MIN_Z_SQUARED = 7.0  # a term's squared z-score: about the largest that a dozen useless ones give
 PAIRED = 6  # factors, whose products are tried without the search's high bar
 FAR = 4.0  # in SDs: a column goes no further, lest one row decide a product
 BUMPS = 30  # centres of the Gaussian process
@@ -94,10 +94,10 @@ class _Regression(NamedTuple):
         while True:
             covariance = np.linalg.inv(information[np.ix_(kept, kept)])
             coefficients = covariance @ gradient[kept]
-            evidence = (coefficients**2 / covariance.diagonal())[1:]
-            if evidence.min(initial=np.inf) > MIN_EVIDENCE:
+            z_squared = (coefficients**2 / covariance.diagonal())[1:]
+            if z_squared.min(initial=np.inf) > MIN_Z_SQUARED:
                 return [terms[position] for position in kept], coefficients
-            del kept[1 + evidence.argmin()]
+            del kept[1 + z_squared.argmin()]
 
     def soften(self, terms: list[Term], coefficients: Array) -> list[Term]:
         """Give each step in turn the posterior of its place, given everything else."""
