@@ -17,6 +17,10 @@ SIGNS = {
     "×": (operator.mul, "times"),
     "÷": (operator.truediv, "over"),
 }
+NEAR_ZERO = (
+    "The divisor's interval includes zero, so the quotient may be huge, of either sign. A "
+    "difference, such as a net benefit, is safer to report."
+)
 
 
 class Arithmetic(Result):
@@ -42,7 +46,13 @@ class Arithmetic(Result):
 
         outcome = self.outcome
         if len(effects) == 1 or effects[0].outcome != effects[1].outcome:
-            outcome = f" {sign} ".join(map(_operand, pair))
+            linear = sign in "+−" or len(effects) == 1  # or else it is no effect on any outcome
+            outcome = f" {sign} {'' if linear else 'that on '}".join(map(_operand, pair))
+        notes = {name: self.notes[name] for name in self.notes if _holds_for_all(name, effects)}
+        if sign == "÷" and isinstance(pair[1], Result) and np.prod(pair[1].interval()) < 0:
+            if not self.is_posterior:
+                raise ValueError(f"{NEAR_ZERO} It has no finite interval.")
+            notes["Caution"] = f"{notes.get('Caution', '')} {NEAR_ZERO}".strip()
         # The subgroups of one factor have rows of their own, while other effects share theirs.
         factors = {str(each.subset).partition(" = ")[0] for each in effects}
         apart = described("subset") != self.subset and len(factors) == 1 and self.arm_summaries
@@ -57,7 +67,7 @@ class Arithmetic(Result):
             diagnostics={},
             balance=None,
             arm_summaries={},
-            notes={name: self.notes[name] for name in self.notes if _holds_for_all(name, effects)},
+            notes=notes,
             likelihood=None,
             source=None,
         )

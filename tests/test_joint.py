@@ -210,3 +210,18 @@ def test_another_kind_of_file_is_refused(tmp_path):
     bci.fit("cost ~ a", DATA, seed=1).to_arviz().to_netcdf(tmp_path / "fit.nc")
     with pytest.raises(ValueError, match="holds no effect"):
         bci.read(tmp_path / "fit.nc")
+
+
+def test_a_divisor_that_may_be_zero_is_pointed_out(effects):
+    clear = effects["cost"] / effects["qaly"]
+    unclear = effects["cost"] / (effects["qaly"] - effects["qaly"].mean)
+    assert "includes zero" in unclear.notes["Caution"] and "includes zero" not in repr(clear)
+    weighted = run(outcome="qaly", method="iptw")
+    with pytest.raises(ValueError, match="no finite interval"):
+        1 / (weighted - weighted.mean)
+
+
+@pytest.mark.parametrize("option", ["outcome", "by"])
+def test_an_empty_list_is_refused(option):
+    with pytest.raises(bci.TableError, match=f"{option}= names no column"):
+        run(**{option: []})

@@ -60,8 +60,8 @@ def read_studies(
             "Name the confounders with covariates=[...] (an empty list for a plain experiment), "
             "or give outcome_model= and propensity_model=."
         )
-    if not outcomes:
-        raise TableError("outcome= names no column.")
+    if not outcomes or (by is not None and not tables.as_list(by)):
+        raise TableError(f"{'by' if outcomes else 'outcome'}= names no column.")
     fixed, in_formulas = _formula_columns(formulas, treatment, outcomes[0])
     listed = tables.as_list(fixed if covariates is None else covariates)
     names = tables.as_list(listed + fixed)
