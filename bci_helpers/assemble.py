@@ -10,7 +10,7 @@ from pandas.api.types import is_list_like
 
 from bci_helpers.core.blocks import Array
 from bci_helpers.core.posterior import Score, draw, mix
-from bci_helpers.core.question import CONTRASTS, link_slope, take_contrast
+from bci_helpers.core.question import take_contrast
 from bci_helpers.core.study import Study, are_counts
 from bci_helpers.core.wald import Estimates
 from bci_helpers.designs.analysis import Analysis
@@ -196,13 +196,13 @@ class Draws:
         elif first.check is not None:
             fields["diagnostics"] = first.check(draws)
         if column and self.without_prior is not None and isinstance(first.means, Score):
-            information, link = first.means.information, CONTRASTS[contrast]
-            linearised = means * link_slope(link, means.mean(axis=1, keepdims=True))
+            information = first.means.information
             fields["likelihood"] = {
                 "scale": information.scale,
                 "means": self.without_prior[group, [0, column]].tolist(),
                 "rows": (1 / information.row_weight[group, [0, column]]).tolist(),
-                "variance": np.var(linearised[1] - linearised[0]),
+                "row_variance": information.row_variance[group, [0, column]].tolist(),
+                "variance": np.var(draws if contrast == "difference" else np.log(draws)),
             }
         return fields
 

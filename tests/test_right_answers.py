@@ -65,6 +65,23 @@ def test_many_small_sites_pool_to_their_crude_effect(contrast):
     assert 0.9 < centre.std() / crude_error < 1.5
 
 
+@pytest.mark.parametrize("contrast", ["difference", "ratio"])
+def test_tiny_sites_of_rare_counts_pool_to_their_crude_effect(contrast):
+    """Most sites have no event among their few treated rows, whose draws have a very long tail."""
+    rng = np.random.default_rng(0)
+    a, y = rng.binomial(1, 0.2, 3000), rng.poisson(0.05, 3000)
+    sites = run(
+        {"site": np.arange(3000) % 60, "a": a, "y": y}, by="site", contrast=contrast, **TRIAL
+    )
+    centre = bci.pool(sites)[0].diagnostics["centre"]
+    means, sizes = np.array([y[a == 0].mean(), y[a == 1].mean()]), np.bincount(a)
+    crude, variance = np.diff(means), np.sum(means / sizes)
+    if contrast == "ratio":
+        crude, variance = np.diff(np.log(means)), np.sum(1 / means / sizes)
+    assert abs(centre.mean() - crude) < np.sqrt(variance)
+    assert 0.9 < centre.std() / np.sqrt(variance) < 1.5
+
+
 def test_a_ratio_is_headlined_by_its_median():
     effect = run({"a": np.arange(600) % 2, "y": np.arange(600) < 6}, contrast="ratio", **TRIAL)
     assert effect.mean > 1.2 and effect.median == pytest.approx(1, abs=0.1)  # 4 errors

@@ -48,6 +48,7 @@ class Information:
     size: Array | float = 1.0  # of the arm's residuals
     donors: Array = field(default_factory=lambda: np.ones(1))  # residuals, in units of that size
     variance: Array | float = 0.0  # of each arm's mean residual, were the rows independent
+    row_variance: Array = field(default_factory=lambda: np.zeros(1))  # of one row's residual
     stream: str = ""  # scores with the same subgroups share the prior's random numbers
 
     @classmethod
@@ -77,7 +78,8 @@ class Information:
             # A risk fixes its own variance, so only the unevenness of the weights is in doubt.
             even_df, even_inflation = _degrees_of_freedom(1 / total(None)[cell], cell, None, shape)
             df, inflation = 1 / np.maximum(1 / df - 1 / even_df, TINY), inflation / even_inflation
-        row_weight = total(share**2 * time)
+        row_weight, variance = total(share**2 * time), total((share * residual) ** 2)
+        row_variance = variance / row_weight
         if cluster is not None:
             signed = np.where(arm == 0, -1, 1) * share * residual
             row_weight *= design_effect(signed, cluster * shape[0] + group)
@@ -88,7 +90,8 @@ class Information:
             row_weight.reshape(shape),
             size.reshape(shape),
             np.ones(1) if scale == "logit" else _donors(residual / size[cell], scale),
-            total((share * residual) ** 2).reshape(shape),
+            variance.reshape(shape),
+            row_variance.reshape(shape),
             str(sample.group.name),
         )
 

@@ -19,8 +19,8 @@ from bci_helpers.estimators.inputs import (
     check_estimable,
     counterfactuals,
     drawn_sums,
+    measure_information,
     require_fit,
-    weigh_evidence,
 )
 from bci_helpers.models.base import Fit
 
@@ -153,7 +153,7 @@ def correct_posterior(
         )
 
     sums = study.bootstrap.sum_rows(terms, size * repeats)
-    score = Score(sums, weigh_evidence(study, estimand, final, fitted), resampled=True)
+    score = Score(sums, measure_information(study, estimand, final, fitted), resampled=True)
     return Analysis(
         study,
         estimand,

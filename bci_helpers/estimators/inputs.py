@@ -266,7 +266,9 @@ def drawn_sums(
     return np.transpose(sums, (4, 3, 0, 1, 2))
 
 
-def weigh_evidence(study: Study, estimand: Estimand, weights: Array, fitted: Array) -> Information:
+def measure_information(
+    study: Study, estimand: Estimand, weights: Array, fitted: Array
+) -> Information:
     """Take stock, from each row's final weight and its prediction under its own arm."""
     in_arms = by_arm(study, estimand, weights)
     return Information.weigh(study, estimand.scale(study), in_arms, study.y, study.time, fitted)

@@ -1,5 +1,6 @@
 """Liao and Zigler's method: a weighted regression, averaged over the propensity's posterior."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,12 +9,12 @@ import numpy as np
 from bci_helpers.assemble import Answer
 from bci_helpers.core.blocks import Array, Block, sum_blocks
 from bci_helpers.core.overlap import check_collapse, check_overlap, measure_balance
-from bci_helpers.core.posterior import Information, Score, as_sums
+from bci_helpers.core.posterior import Score, as_sums
 from bci_helpers.core.question import Estimand
 from bci_helpers.core.study import Study
 from bci_helpers.designs.analysis import Analysis
 from bci_helpers.errors import choose
-from bci_helpers.estimators.inputs import TreatmentModel, apply, require_fit, weigh_evidence
+from bci_helpers.estimators.inputs import TreatmentModel, apply, measure_information, require_fit
 from bci_helpers.models.base import Fit
 
 STANDARD_ERRORS = ("least_squares", "sandwich")
@@ -89,10 +90,10 @@ def average_over_designs(
     means, by_kind = weighted_means(study, model.weights(estimand), propensity.n_draws)
     variances, rng = by_kind[se], study.bootstrap.stream("regressions")
     sums = as_sums(means + np.sqrt(variances) * rng.standard_normal(means.shape))
-    information = weigh_evidence(study, estimand, held, means.mean(axis=0).ravel()[study.cell])
+    information = measure_information(study, estimand, held, means.mean(axis=0).ravel()[study.cell])
     if se == "least_squares":  # the published form has no prior, and a regression's t interval
         df = np.full((study.groups, 1), len(study) - 2 * study.groups)
-        information = Information(df, row_weight=information.row_weight, size=0.0)
+        information = replace(information, df=df, inflation=1.0, scale="identity", size=0.0)
 
     def rubins_rules(group: int, _: int) -> dict[str, Any]:
         estimates = means[:, group, 1] - means[:, group, 0]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from uuid import uuid4
 
 import numpy as np
-from scipy.special import softmax
+from scipy.special import ndtri, softmax
 
 from bci_helpers.core.blocks import Array
 from bci_helpers.core.links import LINKS
@@ -18,9 +18,7 @@ from bci_helpers.result import summarise
 MIN_GROUPS = 3
 DRAWS = 4000
 GRID = 400  # values of the spread between groups
-TRUSTED_EVENTS = (
-    30  # a heuristic: with so many, a group's own variance and the usual one count alike
-)
+TRUSTED_EVENTS = 30  # a heuristic: with so many, a group's own variance counts as the usual does
 ITERATIONS = 6  # of penalised quasi-likelihood, after which the ratios have settled
 
 
@@ -89,10 +87,12 @@ def pool(
             raise ValueError("relative=True needs every group's control mean to be positive.")
     draws = draws / unit[:, None]
     if spread is None:
-        spread = np.sqrt(draws.mean(axis=1).var() + np.median(draws.var(axis=1)))
+        spread = np.sqrt(np.median(draws, axis=1).var() + np.median(draws.var(axis=1)))
     if not spread > 0:
         raise ValueError(f"The spread must be positive; got {spread}.")
-    rng, correlation = np.random.default_rng(entropy(seed, "pool")), np.corrcoef(draws)
+    rng = np.random.default_rng(entropy(seed, "pool"))
+    # Normal scores, so that the far tails of small groups cannot decide the correlations.
+    correlation = np.corrcoef(ndtri((draws.argsort().argsort() + 0.5) / draws.shape[1]))
     pooled, likelihoods = draws.T, _likelihoods(groups)
     for _ in range(ITERATIONS if likelihoods and is_ratio else 1):
         estimates, errors = draws.mean(axis=1), draws.std(axis=1)
@@ -167,18 +167,26 @@ def _likelihoods(groups: list[Effect]) -> Likelihoods | None:
     known = [each.likelihood for each in groups if each.likelihood]
     if len(known) < len(groups):
         return None
-    means, rows, variance = (
-        np.transpose([x[name] for x in known]) for name in ("means", "rows", "variance")
+    means, rows, row_variance, variance = (
+        np.transpose([x[name] for x in known])
+        for name in ("means", "rows", "row_variance", "variance")
     )
     found = Likelihoods(CONTRASTS[groups[0].contrast], known[0]["scale"], means, rows, variance)
     with_prior = np.transpose([[arm["mean"] for arm in x.arm_summaries.values()] for x in groups])
-    own, events = variance / found.variance(with_prior), rows.min(axis=0)
-    if found.scale != "identity":  # as many Poisson events would give this relative error
+    own = variance / found.variance(with_prior)
+    events, usual = rows.min(axis=0), own.mean()
+    if found.scale != "identity":
+        # As many Poisson events would give this relative error.
         events = 1 / np.max(
             own / with_prior**2 / rows if found.link == "identity" else [variance], axis=0
         )
+        # The draws of a group with few events are mostly prior, so go back to the residuals.
+        squares, sizes = np.sum(rows * row_variance), np.sum(np.maximum(rows - 1, rows / 2))
+        if found.link != "identity":  # Pearson's dispersion
+            sizes = np.sum(rows * means * (1 - means * (found.scale == "logit")))
+        usual = squares / sizes if squares > 1e-12 * sizes else np.median(own)
     trust = events / (events + TRUSTED_EVENTS)
-    return found._replace(dispersion=trust * own + (1 - trust) * own.mean())
+    return found._replace(dispersion=trust * own + (1 - trust) * usual)
 
 
 def sample_hierarchy(

@@ -19,7 +19,7 @@ from bci_helpers.errors import (
 )
 from bci_helpers.estimators.inputs import (
     drawn_sums,
-    weigh_evidence,
+    measure_information,
 )
 from bci_helpers.models.base import Fit, LinearFit
 from bci_helpers.models.newton import minimise
@@ -118,7 +118,7 @@ class Resampler:
         inflation = np.sqrt(np.maximum(wanted / np.where(found > 0, found, np.inf), 1))
         own_arm = [study.arm.values == arm for arm in self.estimand.arms]
         fitted = np.select(own_arm, [mean[0] for mean in self.whole.means])
-        information = weigh_evidence(study, self.estimand, self.whole.weights[0], fitted)
+        information = measure_information(study, self.estimand, self.whole.weights[0], fitted)
         # Balancing takes out part of each residual, and would of the prior's too.
         variance = np.asarray(information.variance)
         unbalanced = np.sum(variance[:, :1] + variance[:, 1:], axis=1, keepdims=True)

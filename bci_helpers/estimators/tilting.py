@@ -17,7 +17,7 @@ from bci_helpers.designs import nuisances
 from bci_helpers.designs.analysis import Analysis
 from bci_helpers.effect import Effect
 from bci_helpers.errors import CollapseError, choose
-from bci_helpers.estimators.inputs import TreatmentModel, apply, require_fit, weigh_evidence
+from bci_helpers.estimators.inputs import TreatmentModel, apply, measure_information, require_fit
 from bci_helpers.estimators.particles import find_shift, kernel_move, next_step
 from bci_helpers.estimators.standardisation import average_outcomes, standardise
 from bci_helpers.models.base import Fit, LinearFit
@@ -343,9 +343,8 @@ def _effects(means: Array) -> Array:
 def _prior_moment(study: Study, estimand: Estimand, weights: Array) -> float:
     """Return how far the Jeffreys prior in each arm moves the difference in weighted means."""
     means = study.by_cell(weights * study.y) / study.by_cell(weights * study.time)
-    half_event = (
-        weigh_evidence(study, estimand, weights, means[0, study.arm.values]).prior_moment(1) / 2
-    )
+    information = measure_information(study, estimand, weights, means[0, study.arm.values])
+    half_event = information.prior_moment(1) / 2
     control, treated = (half_event * (1 - 2 * means if study.scale == "logit" else 1))[0]
     return treated - control
 

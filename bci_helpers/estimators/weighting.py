@@ -15,7 +15,7 @@ from bci_helpers.core.wald import Estimates
 from bci_helpers.designs import nuisances
 from bci_helpers.designs.analysis import Analysis
 from bci_helpers.errors import choose
-from bci_helpers.estimators.inputs import apply, require_fit, weigh_evidence
+from bci_helpers.estimators.inputs import apply, measure_information, require_fit
 from bci_helpers.estimators.refit import fixed_design, require_regression
 from bci_helpers.models.base import Fit
 from bci_helpers.models.logistic import Logistic
@@ -136,7 +136,7 @@ def weigh(
         means[:, estimand.arms],
         {name: covariance[np.ix_(used, used)] for name, covariance in covariances.items()},
         se,
-        weigh_evidence(study, estimand, weights, fitted),
+        measure_information(study, estimand, weights, fitted),
         study.cluster.given,
     )
     balance = measure_balance(study, estimand, assignment.log_probabilities, weights)
