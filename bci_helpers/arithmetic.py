@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from bci_helpers.core.blocks import Array
 from bci_helpers.core.wald import Wald
 from bci_helpers.result import Result, summarise
 
@@ -17,6 +18,7 @@ SIGNS = {
     "×": (operator.mul, "times"),
     "÷": (operator.truediv, "over"),
 }
+MAX_PILED_UP = 0.4  # a heuristic, in SDs: such a bias takes a 95% interval's coverage to 93%
 NEAR_ZERO = (
     "The divisor's interval includes zero, so the quotient may be huge, of either sign. A "
     "difference, such as a net benefit, is safer to report."
@@ -36,7 +38,8 @@ class Arithmetic(Result):
         _check_joint(effects, sign)
         operation, word = SIGNS[sign]
         if self.is_posterior:
-            numbers = summarise(operation(*(getattr(each, "draws", each) for each in pair)))
+            draws = operation(*(getattr(each, "draws", each) for each in pair))
+            numbers = _with_one_prior(draws, *_prior_shift(sign, pair, effects))
         else:
             numbers = _delta_method(operation, pair)
 
@@ -98,6 +101,27 @@ def _check_joint(effects: list[Result], sign: str) -> None:
             "These results are on different scales, or are ATTs over different arms' rows, so "
             "their difference is no effect. To compare two arms, make one of them the control."
         )
+
+
+def _prior_shift(sign: str, pair: tuple[Any, Any], effects: list[Result]) -> tuple[float, float]:
+    """Return how far all of the terms' priors move a sum, and how far the largest one does."""
+    operation, _ = SIGNS[sign]
+    if sign in "+−":
+        total = operation(*(getattr(each, "prior_shift", [0])[0] for each in pair))
+        apart = effects[0].subset != effects[-1].subset
+        return total, max(each.prior_shift[1] for each in effects) if apart else abs(total)
+    if len(effects) == 2 or (sign == "÷" and isinstance(pair[1], Result)):
+        return 0.0, 0.0
+    factor = operation(*(1 if isinstance(each, Result) else each for each in pair))
+    return factor * effects[0].prior_shift[0], abs(factor) * effects[0].prior_shift[1]
+
+
+def _with_one_prior(draws: Array, total: float, largest: float) -> dict[str, Any]:
+    """Summarise a sum. Over many small subgroups their priors would pile up, so keep only one."""
+    if abs(total) - largest > MAX_PILED_UP * summarise(draws)["sd"]:
+        kept = np.sign(total) * largest
+        draws, total = draws - (total - kept), kept
+    return summarise(draws) | {"prior_shift": (total, largest)}
 
 
 def _delta_method(operation: Any, pair: tuple[Any, Any]) -> dict[str, Any]:

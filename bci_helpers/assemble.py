@@ -17,7 +17,7 @@ from bci_helpers.designs.analysis import Analysis
 from bci_helpers.designs.hazards import kaplan_meier_risk
 from bci_helpers.effect import Effect, Effects
 from bci_helpers.errors import Refusal
-from bci_helpers.result import FittedStudy, describe_mean, summarise
+from bci_helpers.result import FittedStudy, describe_mean, summarise, without_prior
 
 type Answer = Effect | Any
 """One effect or, with several outcomes, arms or subgroups, a mapping of them."""
@@ -167,13 +167,11 @@ def _pool(runs: Sequence[Analysis], means: Sequence[Any]) -> "Draws | Estimates"
     """Combine the runs, by Rubin's rules or by mixing their draws."""
     if isinstance(means[0], Estimates):
         return Estimates.pooled(means)
-    scores = [run.means for run in runs if isinstance(run.means, Score)]
-    alone = np.mean([score.estimates() for score in scores], axis=0) if scores else None
     study = runs[0].study
     if study.covariates is runs[-1].study.covariates:  # repeats differ only by Monte Carlo error
         shortest = min(map(len, means))
-        return Draws(np.concatenate([each[:shortest] for each in means]), runs, alone)
-    return Draws(mix(means, runs[0].estimand.scale(study), study.bootstrap), runs, alone)
+        return Draws(np.concatenate([each[:shortest] for each in means]), runs)
+    return Draws(mix(means, runs[0].estimand.scale(study), study.bootstrap), runs)
 
 
 @dataclass(frozen=True, eq=False)
@@ -182,7 +180,6 @@ class Draws:
 
     values: Array
     runs: Sequence[Analysis]
-    without_prior: Array | None  # the estimates, as subgroups × arms
 
     def compare(self, contrast: str, group: int, column: int) -> dict[str, Any]:
         """Return the numbers of an effect: an arm against the control or, with no arms, a slope."""
@@ -195,15 +192,9 @@ class Draws:
             fields["diagnostics"] = {"mcse": np.std(centres, ddof=1) / np.sqrt(len(centres))}
         elif first.check is not None:
             fields["diagnostics"] = first.check(draws)
-        if column and self.without_prior is not None and isinstance(first.means, Score):
-            information = first.means.information
-            fields["likelihood"] = {
-                "scale": information.scale,
-                "means": self.without_prior[group, [0, column]].tolist(),
-                "rows": (1 / information.row_weight[group, [0, column]]).tolist(),
-                "row_variance": information.row_variance[group, [0, column]].tolist(),
-                "variance": np.var(draws if contrast == "difference" else np.log(draws)),
-            }
+        if column and isinstance(first.means, Score):
+            scores = [run.means for run in self.runs if isinstance(run.means, Score)]
+            fields |= without_prior(scores, group, column, contrast, draws)
         return fields
 
     def describe(self, group: int, column: int) -> dict[str, float]:

@@ -1,13 +1,12 @@
 """Survival curves and restricted means, drawn under the same weights as the risk at the horizon."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from bci_helpers.core.blocks import Array
-from bci_helpers.core.posterior import draw, mix
+from bci_helpers.core.posterior import Score, draw, mix
 from bci_helpers.core.question import take_contrast
 from bci_helpers.errors import choose
 from bci_helpers.result import (
@@ -17,13 +16,14 @@ from bci_helpers.result import (
     equal_tails,
     fitted_study,
     summarise,
+    without_prior,
 )
 
 
 def survival(effect: Result, level: float) -> pd.DataFrame:
     """Return both arms' survival curves. `Effect.survival` documents the table."""
     source, tails = fitted_study(effect, "survival"), equal_tails(level)
-    times, risks = _draw(source, curves=True)
+    times, risks, _ = _draw(source, curves=True)
     tables = []
     for arm, draws in zip((0, source.arm), 1 - np.moveaxis(risks, -1, 0), strict=True):
         bands = np.column_stack([draws.mean(axis=1), np.quantile(draws, tails, axis=1).T])
@@ -39,12 +39,13 @@ def restricted_mean[E: Result](effect: E, contrast: str) -> E:
     """Return the effect on the area under the survival curves."""
     choose(contrast, ["difference", "ratio"], "contrast")
     source = fitted_study(effect, "restricted_mean")
-    study, (_, (areas,)) = source.study, _draw(source, curves=False)
+    study, (_, (areas,), scores) = source.study, _draw(source, curves=False)
     assert study.follow_up is not None
     areas = areas.clip(1e-9 * study.horizon, study.horizon).T
+    draws, column = take_contrast(contrast, *areas), source.estimand.arms.index(source.arm)
     return replace(
         effect,
-        **summarise(take_contrast(contrast, *areas)),
+        **summarise(draws) | without_prior(scores, source.group, column, contrast, draws),
         contrast=contrast,
         outcome=f"{study.follow_up.name} free of {study.outcome.name}, up to {study.horizon:g}",
         arm_summaries={
@@ -52,23 +53,23 @@ def restricted_mean[E: Result](effect: E, contrast: str) -> E:
             for (label, arm), draws in zip(effect.arm_summaries.items(), areas, strict=True)
         },
         diagnostics={name: value for name, value in effect.diagnostics.items() if name != "mcse"},
-        likelihood=None,
         source=source._replace(nuisances=[], curves=[]),
     )
 
 
-def _draw(source: FittedStudy, curves: bool) -> tuple[list[float], Array]:
-    """Return the times, and times × draws × (control, arm) from all of the imputed tables."""
+def _draw(source: FittedStudy, curves: bool) -> tuple[list[float], Array, list[Score]]:
+    """Return the times, times × draws × (control, arm), and each imputed table's last score."""
     if not source.curves:
         raise ValueError("This needs times to an event: give estimate time= and horizon=.")
     estimand, key = source.estimand, ("curves", curves)
     if key not in source.cache:
-        runs: list[Any] = []
+        runs, last = [], []
         for run, own in zip(source.curves, source.nuisances, strict=True):
             scores = run.risks(estimand) if curves else {0.0: run.restricted_mean(estimand)}
             runs.append(draw([*scores.values()], own.study.bootstrap))
+            last.append(scores[max(scores)])
         scale, bootstrap = "logit" if curves else "identity", source.completed.bootstrap
         mixed = [mix(each, scale, bootstrap) for each in zip(*runs, strict=True)]
-        source.cache[key] = list(scores), np.array(mixed)
-    times, draws = source.cache[key]
-    return times, draws[:, :, source.group][..., [0, estimand.arms.index(source.arm)]]
+        source.cache[key] = list(scores), np.array(mixed), last
+    times, draws, last = source.cache[key]
+    return times, draws[:, :, source.group][..., [0, estimand.arms.index(source.arm)]], last

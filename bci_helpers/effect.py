@@ -26,7 +26,8 @@ class Effect(Arithmetic):
 
     Effects from one call have joint draws, so they can be added, subtracted, multiplied and
     divided, by one another or by numbers. Both ``effects["men"] - effects["women"]`` and
-    ``20_000 * effects["qaly"] - effects["cost"]`` are an `Effect` too.
+    ``20_000 * effects["qaly"] - effects["cost"]`` are an `Effect` too. A sum over many small
+    subgroups keeps the Jeffreys prior of only one of them.
 
     Attributes
     ----------

@@ -1,7 +1,7 @@
 """A result as plain data: its numbers, a statement of what they estimate, and its report."""
 
 import textwrap
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from html import escape
 from math import floor, isnan, log10
@@ -12,6 +12,7 @@ import pandas as pd
 
 from bci_helpers.core.blocks import Array
 from bci_helpers.core.overlap import Balance
+from bci_helpers.core.posterior import Score
 from bci_helpers.core.question import Estimand
 from bci_helpers.core.study import Study
 from bci_helpers.designs.analysis import Curves, Nuisances
@@ -91,6 +92,7 @@ class Result:
     influence: Array | None = None  # without draws: its dot products are the covariances
     joint: str | None = None  # the same for results whose errors are known jointly
     likelihood: Mapping[str, Any] | None = None  # what the rows say without the prior, for `pool`
+    prior_shift: Sequence[float] = (0.0, 0.0)  # of a sum's mean by all priors, and by the largest
     source: FittedStudy | None = None
 
     def __post_init__(self) -> None:
@@ -257,6 +259,23 @@ def summarise(draws: Array) -> dict[str, Any]:
     if sd > (upper - lower) / 2 > 1e-9 * abs(median):
         return {"draws": draws, "mean": median, "sd": (high - low) / 2, "by_median": True}
     return {"draws": draws, "mean": mean, "sd": sd, "by_median": False}
+
+
+def without_prior(
+    scores: Sequence[Score], group: int, column: int, contrast: str, draws: Array
+) -> dict[str, Any]:
+    """Return the fields by which `pool` and sums count the prior once. Each run has a score."""
+    information, place = scores[0].information, (group, [0, column])
+    control, treated = np.mean([score.estimates[place] for score in scores], axis=0).tolist()
+    likelihood = {
+        "scale": information.scale,
+        "means": [control, treated],
+        "rows": (1 / information.row_weight[place]).tolist(),
+        "row_variance": information.row_variance[place].tolist(),
+        "variance": np.var(draws if contrast == "difference" else np.log(draws)),
+    }
+    shift = summarise(draws)["mean"] - (treated - control) if contrast == "difference" else 0.0
+    return {"likelihood": likelihood, "prior_shift": (shift, abs(shift))}
 
 
 def describe_mean(draws: Array) -> dict[str, float]:

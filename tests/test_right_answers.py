@@ -82,6 +82,31 @@ def test_tiny_sites_of_rare_counts_pool_to_their_crude_effect(contrast):
     assert 0.9 < centre.std() / np.sqrt(variance) < 1.5
 
 
+def test_an_average_over_many_small_sites_counts_one_prior():
+    site, a = np.repeat(np.arange(60), 100), np.tile(np.arange(100) < 15, 60)
+    y = np.random.default_rng(0).binomial(1, 0.03, 6000)
+    sites = run({"site": site, "a": a, "y": y}, by="site", **TRIAL)
+    average = sum(each / 60 for each in sites.values())
+    assert abs(average.mean - (y[a].mean() - y[~a].mean())) < average.sd / 2  # all 60 give 3 SDs
+
+
+def test_small_sites_restricted_means_pool_to_the_whole_trials():
+    rng = np.random.default_rng(0)
+    a, event, end = rng.binomial(1, 0.25, 4000), rng.exponential(20, 4000), rng.uniform(0, 2, 4000)
+    columns = {"site": np.arange(4000) % 40, "a": a, "y": event < end, "t": np.minimum(event, end)}
+    whole = run(columns, time="t", horizon=1, **TRIAL).restricted_mean()
+    sites = run(columns, time="t", horizon=1, by="site", **TRIAL)
+    pooled = bci.pool({site: each.restricted_mean() for site, each in sites.items()})
+    assert abs(pooled[0].diagnostics["centre"].mean() - whole.mean) < whole.sd / 2
+
+
+def test_the_balanced_bootstrap_leaves_no_events_to_the_prior():
+    rng = np.random.default_rng(0)
+    columns = {"a": np.arange(200) % 2, "x": rng.normal(size=200), "y": 0}
+    balanced = run(columns, ["x"], method="balanced_bootstrap")
+    assert balanced.sd == pytest.approx(np.sqrt(2) * stats.beta(0.5, 100.5).std(), rel=0.15)
+
+
 def test_a_ratio_is_headlined_by_its_median():
     effect = run({"a": np.arange(600) % 2, "y": np.arange(600) < 6}, contrast="ratio", **TRIAL)
     assert effect.mean > 1.2 and effect.median == pytest.approx(1, abs=0.1)  # 4 errors

@@ -24,6 +24,7 @@ and four corrections follow. Each fades as the sample grows, and each has a test
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 from scipy.special import logit
@@ -145,8 +146,9 @@ class Score:
         # Over n units, the Bayesian bootstrap's variance is n / (n + 1) of the sum of squares.
         return cls(sums, Information(df[None], np.sqrt(1 + 1 / bootstrap.units)), list(noise))
 
+    @cached_property
     def estimates(self) -> Array:
-        """Return subgroups × arms of the means as the rows alone give them, with no prior."""
+        """Subgroups × arms of the means as the rows alone give them, with no prior."""
         link, inverse = LINKS[self.information.scale]
         modelled, observed, expected = averages(self.totals.sum(axis=0))
         imbalance = self.information.imbalance(modelled, expected) + self.shift

@@ -111,6 +111,7 @@ def pool(
             arm_summaries={},
             joint=joint,
             likelihood=None,
+            prior_shift=(0.0, 0.0),
             source=None,
         )
         for position, (label, effect) in enumerate(effects.items())
@@ -174,7 +175,8 @@ def _likelihoods(groups: list[Effect]) -> Likelihoods | None:
     found = Likelihoods(CONTRASTS[groups[0].contrast], known[0]["scale"], means, rows, variance)
     with_prior = np.transpose([[arm["mean"] for arm in x.arm_summaries.values()] for x in groups])
     own = variance / found.variance(with_prior)
-    events, usual = rows.min(axis=0), own.mean()
+    seen = np.transpose([[arm["events"] for arm in x.arm_summaries.values()] for x in groups])
+    events, usual = np.fmin(rows, seen).min(axis=0), own.mean()
     if found.scale != "identity":
         # As many Poisson events would give this relative error.
         events = 1 / np.max(

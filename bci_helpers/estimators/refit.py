@@ -115,10 +115,12 @@ class Resampler:
         )
         wanted = (count - 1) * np.nanvar(differences(left_out), axis=0).sum(axis=1, keepdims=True)
         found = np.var(differences(sums), axis=0).sum(axis=1, keepdims=True)
-        inflation = np.sqrt(np.maximum(wanted / np.where(found > 0, found, np.inf), 1))
         own_arm = [study.arm.values == arm for arm in self.estimand.arms]
         fitted = np.select(own_arm, [mean[0] for mean in self.whole.means])
         information = measure_information(study, self.estimand, self.whole.weights[0], fitted)
+        # With no events, both variances are rounding errors beside the prior's.
+        negligible = 1e-4 * information.prior_moment(2).sum(axis=1, keepdims=True)
+        inflation = np.sqrt(np.maximum(wanted / np.where(found > negligible, found, np.inf), 1))
         # Balancing takes out part of each residual, and would of the prior's too.
         variance = np.asarray(information.variance)
         unbalanced = np.sum(variance[:, :1] + variance[:, 1:], axis=1, keepdims=True)
