@@ -250,7 +250,7 @@ def test_importance_sampling_keeps_a_rare_outcome_skewness():
 
     effects = [
         bci.entropic_tilting(*pair(4000, seed), algorithm="importance", stabilise=False)
-        for seed in range(8)
+        for seed in range(24)
     ]
     assert_agree(effects, reweighted(*pair(40_000, 99), False))
 
@@ -329,8 +329,8 @@ def test_the_fits_may_have_different_numbers_of_draws(draws):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"estimand": "att"}, ValueError, "cannot give the estimand 'att'"),
-        ({"contrast": "ratio"}, ValueError, "cannot give the contrast 'ratio'"),
+        ({"estimand": "att"}, ValueError, "cannot take estimand='att'"),
+        ({"contrast": "ratio"}, ValueError, "cannot take contrast='ratio'"),
         ({"algorithm": "SMC"}, ValueError, "Did you mean 'smc'"),
         ({"algorithm": "importance"}, bci.CollapseError, 'algorithm="importance"'),
     ],

@@ -50,7 +50,9 @@ def test_the_shift_agrees_with_growing_the_trees_again_under_the_tilt(long_tilt)
 def test_risks_and_rates_agree_with_reweighting(simulator, hold):
     study = simulator(300, seed=1)
     options = {"data": study.data, "draws": 3200, "seed": 1}
-    pair = bci.fit("y ~ a + x6", exposure=study.exposure, engine="bart", **options)
+    # Reweighting, the reference, collapses past 1.5 SDs, which counts would need without x4.
+    formula = "y ~ a + x6" + " + x4" * bool(study.exposure)
+    pair = bci.fit(formula, exposure=study.exposure, engine="bart", **options)
     pair = pair, bci.fit(RIGHT, **options)
     shifted, weighted = (
         bci.entropic_tilting(*pair, hold_propensity=hold, algorithm=algorithm)

@@ -353,8 +353,10 @@ def test_a_group_level_count_model_with_bounded_priors_is_bambis(claims):
     theirs = model.predict(idata, inplace=False)["posterior"]["mu"].to_numpy().reshape(-1, 300)
     np.testing.assert_allclose(wrapped.predict() * claims["years"].to_numpy(), theirs)
     effect = bci.g_computation(wrapped, "t")
-    by_hand = [wrapped.predict(claims.assign(t=arm)).mean(axis=1) for arm in (0, 1)]
-    np.testing.assert_allclose(effect.draws, by_hand[1] - by_hand[0])
+    # Each row's rate counts by its expected time, for which its own time is a noisy substitute.
+    share = claims["years"].to_numpy() / claims["years"].sum()
+    by_hand = [wrapped.predict(claims.assign(t=arm)) @ share for arm in (0, 1)]
+    np.testing.assert_allclose(effect.draws, by_hand[1] - by_hand[0], atol=effect.sd / 5)
 
 
 def test_a_cluster_trial_is_not_refused_for_its_clusters():

@@ -314,7 +314,7 @@ def test_small_arms_and_many_columns_need_no_markov_chain(drawn, family, rows, c
         ("bernoulli", "y ~ t", {"dispersion_by": "t"}, "needs a family with a sigma"),
         ("gaussian", "y ~ t", {"dispersion_by": "x0"}, "too many to give each its own sigma"),
         ("gaussian", "I(y * t) ~ t", {"dispersion_by": "t"}, "only one value where 't' is 0"),
-        ("gaussian", "y ~ t", {"missing": "drop"}, "Did you mean 'at_random'"),
+        ("gaussian", "y ~ t", {"missing": "drop"}, "choices are None, 'at_random'"),
         ("gaussian", "y ~ t", {"engine": "bart", "dispersion_by": "t"}, "one residual SD"),
         ("categorical", "y ~ t", {"engine": "bart", "family": "categorical"}, "unordered levels"),
     ],
