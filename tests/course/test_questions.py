@@ -19,6 +19,7 @@ MEANS = "arm_means = weighted_means(y, a, weights)"
 POOL = "pooled_se = np.sqrt(within + between)"
 DRAW = "np.random.default_rng(1).normal(estimates, errors)"
 ONE_STEP = "bci.one_step(outcome_fit, propensity_fit)"
+LIAO_ZIGLER = "map(bci.liao_zigler(model, 'malaria_risk', se={!r}).diagnostics.get, ['estimates', 'standard_errors'])"
 SHUFFLED = {
     "model.coefficients.to_numpy()": "np.random.default_rng(0).permuted(model.coefficients.to_numpy(), axis=0)"
 }
@@ -68,6 +69,7 @@ MISTAKES = {
         ("q1", {".to_numpy()": ".to_numpy().mean(axis=0) + np.zeros((2000, 1))"}, "their mean"),
         ("q1", SHUFFLED, "jointly"),
         ("q2", {"(len(y) - 2)": "(totals.sum(axis=1) - 2)"}, "total weight"),
+        ("q2", {"analyse(1 / received)": LIAO_ZIGLER.format("sandwich")}, 'se="least_squares"'),
         ("q3", {POOL: "pooled_se = errors.mean()"}, "Averaging the SEs"),
         ("q3", {"np.mean(errors**2)": "np.mean(errors) ** 2"}, "Square"),
         ("q3", {POOL: "pooled_se = within**0.5 + between**0.5"}, "Variances add"),
@@ -166,7 +168,7 @@ ALTERNATIVES = {
     ],
     "4-liao-zigler": [
         ("q1", {"seed=1": "seed=SEED"}),
-        ("q2", {"analyse(1 / received)": "map(bci.liao_zigler(model, 'malaria_risk').diagnostics.get, ['estimates', 'standard_errors'])"}),
+        ("q2", {"analyse(1 / received)": LIAO_ZIGLER.format("least_squares")}),
         ("q3", {"var(ddof=1)": "var(ddof=1) * (1 + 1 / len(estimates))"}),
         ("q3", {"var(ddof=1)": "var()"}),
         ("q4", {DRAW: "estimates + errors * np.random.default_rng(SEED).standard_t(1750, 2000)"}),

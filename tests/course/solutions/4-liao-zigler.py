@@ -6,7 +6,7 @@ model = bci.fit(FORMULA, data, draws=2000, seed=SEED)
 alpha = model.coefficients
 first_household = model.predict(data.head(1))[:, 0]
 # %% libraries q2
-found = bci.liao_zigler(model, "malaria_risk").diagnostics
+found = bci.liao_zigler(model, "malaria_risk", se="least_squares").diagnostics
 estimates, errors = pd.Series(found["estimates"]), pd.Series(found["standard_errors"])
 # %% libraries q3
 pooled, within = estimates.mean(), errors.pow(2).mean()
