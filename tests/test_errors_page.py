@@ -1,15 +1,16 @@
 """The page of errors quotes messages that the package really has, under the right error."""
 
 import ast
+import math
 import re
 from functools import cache
 from pathlib import Path
 
 import pytest
-from bci_helpers.diagnostics import overlap
 
 import bci_helpers as bci
-from bci_helpers.core import limits
+from bci_helpers import errors
+from bci_helpers.core import overlap
 from bci_helpers.models import bart
 
 PAGE = (Path(__file__).parents[1] / "book/reference/errors.md").read_text("utf-8")
@@ -49,10 +50,14 @@ def messages():
     return [each for path in files for each in messages_in(ast.parse(path.read_text("utf-8")))]
 
 
+def pattern_of(quote):
+    return ".*".join(re.escape(piece.strip()) for piece in quote.split("…"))
+
+
 def raised_as(quote):
     """Return the errors of the messages that hold the quotation's pieces, in order."""
-    pattern = ".*".join(re.escape(piece.strip()) for piece in quote.split("…"))
-    return {error for error, text in messages() if re.search(pattern, text, re.DOTALL)}
+    pattern = re.compile(pattern_of(quote), re.DOTALL)
+    return {error for error, text in messages() if pattern.search(text)}
 
 
 @pytest.mark.parametrize(("error", "quote"), QUOTED)
@@ -78,13 +83,25 @@ def test_every_exported_error_has_a_section_with_messages():
     assert exported | {"ValueError"} <= {error for error, _ in QUOTED}
 
 
+def test_every_message_that_is_raised_whole_is_quoted():
+    patterns = [re.compile(pattern_of(quote), re.DOTALL) for _, quote in QUOTED]
+    unquoted = {
+        text
+        for error, text in messages()
+        if error and text.endswith(".") and not re.match("[a-z]| [A-Z]", text)
+        if not any(pattern.search(text) for pattern in patterns)
+    }
+    assert not unquoted
+
+
 def test_the_stated_limits_are_the_real_ones():
     prose = " ".join(PAGE.split())
     for statement in (
-        f"{limits.MAX_COLUMNS:,} columns and {limits.MAX_CELLS:,} cells",
-        f"There may be {limits.MAX_LEVELS} arms",
-        f"between {limits.MIN_DRAWS} and {limits.MAX_DRAWS:,} draws",
+        f"{errors.MAX_COLUMNS:,} columns and {errors.MAX_CELLS:,} cells",
+        f"There may be {errors.MAX_LEVELS} arms",
+        f"between {errors.MIN_DRAWS} and {errors.MAX_DRAWS:,} draws",
         f"BART takes {bart.MAX_ROWS:,} rows",
+        f"their odds are, on average, within a factor of {math.exp(overlap.BEYOND):.1f}",
         f"tolerated: {overlap.TOLERATED_SHARE:.0%} of the estimand's rows",
     ):
         assert statement in prose

@@ -15,6 +15,11 @@ CALLS = {section.partition("\n")[0]: CELL.findall(section) for section in SECTIO
 KINDS = dict(
     re.findall(r"^\| \[(.+?)\]\S+ \| ((?:quasi-)?posterior|frequentist) \|", PAGE, re.MULTILINE)
 )
+OPTIONS = [
+    option
+    for cell in re.findall(r"\| (`\w+=.+`) \|$", PAGE, re.MULTILINE)
+    for option in re.findall(r"`(.+?)`", cell)
+]
 IN_PYMC = {"Principal strata and instruments", "The Bayesian g-formula"}
 PUBLISHED_GAIN = 3.44  # kg from quitting, by Hernán and Robins's weighting
 
@@ -45,15 +50,17 @@ def test_the_call_runs_after_the_first_cell_alone_and_gives_the_stated_kind(meth
         assert effect.averages_over == "population"
 
 
-@pytest.mark.parametrize("option", re.findall(r"\| `(\w+=.+)` \|$", PAGE, re.MULTILINE))
+@pytest.mark.parametrize("option", OPTIONS)
 def test_estimate_takes_the_option_as_it_is_written(option):
     data = bci.simulate.count_outcome(400, seed=1).data
     data = data.assign(school=data.index % 20, w=1 + data["x4"], years=data["exposure"])
+    data = data.assign(sex=data["x4"], site=data.index % 3, qaly=data["x2"], cost=data["y"])
     if option.startswith("control="):
         data["a"] = data["a"].map({0: "placebo", 1: "drug"})
     roles = {"treatment": "a", "outcome": "y", "covariates": ["x1"], "seed": 1}
-    effect = eval(f"bci.estimate(data, **roles, {option})", {"bci": bci} | locals())
-    assert effect.sd > 0
+    result = bci.estimate(data, **roles | eval(f"dict({option})"))
+    effects = result.values() if isinstance(result, bci.Effects) else [result]
+    assert min(effect.sd for effect in effects) > 0
 
 
 def test_the_page_is_right_about_what_estimate_lacks():

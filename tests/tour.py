@@ -12,7 +12,6 @@ from tempfile import TemporaryDirectory
 
 import bambi as bmb
 import matplotlib.pyplot as plt
-import xarray as xr
 
 import bci_helpers as bci
 from bci_helpers import reproductions
@@ -66,14 +65,14 @@ def results():
     study = bci.simulate.varying_effect(1000, seed=1)
     effect = bci.estimate(**roles(study), seed=1)
     repr(effect), effect.summary(), effect.interval(), effect.posterior(), effect.arms
-    effect.prob_above(0), effect.prob_below(0), effect.cate()
+    effect.median, effect.headline, effect.prob_above(0), effect.prob_below(0), effect.cate()
     effect.plot(), effect.plot_diagnostics()
     bci.plot.posterior(effect), bci.plot.diagnostics(effect)
     policy = effect.policy(better="higher")
     repr(policy), policy.summary(), policy.decide(study.data)
     with TemporaryDirectory() as folder:
-        effect.to_arviz().to_netcdf(Path(folder, "effect.nc"))
-        xr.load_datatree(Path(folder, "effect.nc"))
+        effect.to_arviz(), effect.save(Path(folder, "effect.nc"))
+        bci.read(Path(folder, "effect.nc"))
 
     bci.adjust_for_bias(effect, bmb.Prior("Normal", mu=0, sigma=1), seed=1)
     bci.tipping_point(effect, above=0)
@@ -89,7 +88,10 @@ def designs():
     bci.plot.dose_response(bci.dose_response(**roles(doses), seed=1))
     doses.data["site"] = doses.data.index % 3
     slopes = bci.estimate(**roles(doses), estimand="slope", by="site", seed=1)
-    bci.pool(slopes)
+    bci.pool(slopes), slopes.table(), slopes.plot(), slopes[1] - slopes[0]
+    with TemporaryDirectory() as folder:
+        slopes.save(Path(folder, "slopes.nc"))
+        bci.read(Path(folder, "slopes.nc")).table()
 
     times = bci.simulate.survival(600, seed=1)
     risk = bci.estimate(**roles(times), time=times.time, horizon=times.horizon, seed=1)
@@ -116,7 +118,8 @@ def book():
 def left_out():
     """Name the public functions that this file does not call. `data` finds the simulators."""
     called = set(re.findall(r"\.(\w+)\(", Path(__file__).read_text("utf-8")))
-    owners = (bci, bci.plot, bci.claims, bci.published, bci.Effect, bci.Policy, bci.Confounding)
+    modules = (bci, bci.plot, bci.claims, bci.published)
+    owners = (*modules, bci.Effect, bci.Effects, bci.Policy, bci.Confounding)
     return [
         name
         for owner in owners
