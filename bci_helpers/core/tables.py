@@ -15,6 +15,7 @@ from bci_helpers.errors import MAX_LEVELS, TableError, choose, listing
 
 SINGLE_PRECISION = 2e-7  # the relative error of a number that was stored as a float32
 MIN_ROWS_PER_LABEL = 4  # among hundreds of labels, fewer means an ID of people seen a few times
+MAX_TREND = 2.3  # a z-score that labels in a random order pass less than once in a hundred
 MIN_NUMBERED_LABELS = 6  # fewer whole numbers than this each get a step of their own anyway
 MAX_NUMBERED_GRADES = 20  # an ordered category of more numbers than this is a measurement
 _YES_NO = dict.fromkeys(["yes", "y", "true", "1"], 1.0) | dict.fromkeys(
@@ -364,7 +365,10 @@ def _are_numbered_labels(values: pd.Series, treatment: Array) -> bool:
     jumps = precision @ np.diff(means) ** 2 / (len(levels) - 1)
     scatter = sizes @ (means - treatment.mean()) ** 2 / (len(levels) - 1)
     beyond_chance = treatment.var() * (1 + 10 / np.sqrt(len(levels)))  # about six SDs
-    return bool(jumps > max(beyond_chance, scatter / 2))
+    if jumps <= max(beyond_chance, scatter / 2):
+        return False
+    # One crowded level, such as 12 years of school, can hide a trend, but not from the ranks.
+    return bool(pd.Series(means).rank().autocorr() * np.sqrt(len(levels)) < MAX_TREND)
 
 
 def _as_typed(numbers: pd.Series) -> pd.Series:

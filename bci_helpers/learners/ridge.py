@@ -80,7 +80,8 @@ class Regression:
         kinds[kinds > 0] += groups[:, 0].max()  # differences shrink apart from shared terms
         penalty, whole, parts = self.tune(groups, start.central)
         penalties = np.tile(penalty, (self.task.models, 1))
-        penalties[FOLDS:] *= REFIT_SHRINKAGE
+        if self.task.arms > 1:  # a model of the treatment would overfit, and hide its overlap
+            penalties[FOLDS:] *= REFIT_SHRINKAGE
         # A fold's Hessian is the whole table's less that fold's part, so five cost as much as one.
         hessians = map(self.crossed, parts.sum(axis=0) - parts)
         roots = [lower_root(*each) for each in zip(hessians, penalties, strict=True)]
