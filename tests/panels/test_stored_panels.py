@@ -21,16 +21,25 @@ def test_every_design_ran(study):
 
 def test_no_interval_falls_short_where_the_assumptions_hold(study):
     valid = study.query("valid")
-    assert valid["coverage"].min() >= 0.92
+    assert valid.query("coverage < 0.92")[[*KEYS, "effect", "coverage"]].to_dict("records") == []
+
+
+def test_no_estimate_is_biased_where_the_assumptions_hold(study):
+    valid = study.query("valid")
     assert (valid["bias"].abs() < 3.5 * valid["bias_mcse"]).all()  # among a hundred results
 
 
 def test_intervals_are_too_long_only_for_a_few_treated_units(study):
-    """These are known to be cautious: two rules for the treated units' noise take the larger."""
+    """These are known to be cautious: few units' noise is partly borrowed, and roughly known."""
     cautious = study.query("valid and coverage > 0.975")
     assert set(zip(cautious["design"], cautious["effect"], strict=True)) == {
         ("cohorts of 2", "event time 3 minus 0"),
-        ("3 treated, heavy tails", "overall"),
+        ("cohorts of 2", "cohort 5 minus 3"),
+        ("3 treated, noisier", "overall"),
+        ("1 treated, quieter, 10 earlier", "overall"),
+        ("2 treated, quieter, 3 earlier", "overall"),
+        ("1 treated, large cluster", "overall"),
+        ("1 treated, large weight", "overall"),
         ("6 treated, yes or no", "overall"),
     }
 
