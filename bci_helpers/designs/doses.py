@@ -35,6 +35,7 @@ METHOD = "cross-fitted stack with a kernel one-step correction"
 BANDWIDTH = 1.5
 HEAP_SHARE, HEAP_HEIGHT = 0.02, 3  # of the rows; and in multiples of the neighbouring doses' rows
 MISSING_ROWS = 8  # that should have gone as far as a dose, before their absence is believed
+EDGE_RATIO = 3  # a heuristic: the rows behind an edge, over those at it that are compared with them
 # The model is averaged over a sample of a large table, whose error the bootstrap includes.
 AVERAGED_ROWS, AVERAGED_SHARE = 4000, 0.1
 
@@ -248,12 +249,15 @@ class Dosing:
         """Refuse a dose that more than a fringe of the rows could hardly have been given."""
         study = self.study
         # Only rows that went at least as far from the middle show who could get this very dose.
-        outward = near & (np.sign(-np.median(distance)) * distance > -1e-9)
-        lacking = lacks_support(near, odds, odds[outward].min())
+        reached = np.sign(-np.median(distance)) * distance > -1e-9
+        lacking = lacks_support(near, odds, odds[near & reached].min())
         # Rows with a ceiling, or a floor, come near the dose often and never pass it.
         for _, column in self.predictors.items():
             for passed in near & (distance > -1e-9), near & (distance < 1e-9):
                 lacking |= _never_pass(column, passed, near)
+            if column.dtype != "category":
+                lacking |= _behind_an_edge(column.to_numpy(), reached)
+                lacking |= _behind_an_edge(-column.to_numpy(), reached)
         counts, totals = study.by_group(lacking), study.by_group(np.ones(len(study)))
         study.refuse(
             exceeds_fringe(counts, totals),
@@ -275,3 +279,16 @@ def _never_pass(column: pd.Series, passed: Array, near: Array) -> Array:
         kind = 1 + (values > values[passed].max()) - (values < values[passed].min())
     expected = np.bincount(kind, near) * passed.sum() / near.sum()
     return ((np.bincount(kind, passed) == 0) & (expected >= MISSING_ROWS))[kind]
+
+
+def _behind_an_edge(values: Array, reached: Array) -> Array:
+    """Mark the rows below all that reached a dose, if those just above them often reached it.
+
+    Nobody who smokes five a day can cut down by ten, though many who smoke ten do. A probability
+    that merely fades away leaves no such edge.
+    """
+    below = values < values[reached].min()
+    if not exceeds_fringe(count := below.sum(), len(values)):
+        return np.zeros_like(below)
+    just_above = np.argsort(values, kind="stable")[count : count + count // EDGE_RATIO]
+    return below & (reached[just_above].sum() >= MISSING_ROWS)

@@ -10,7 +10,7 @@ from bci_helpers.core.links import LINKS
 from bci_helpers.core.question import CONTRASTS, Estimand, link_slope
 from bci_helpers.core.study import Study
 from bci_helpers.designs import nuisances
-from bci_helpers.learners.stack import learn_propensities
+from bci_helpers.learners.stack import BEYOND_OWN_ROWS, learn_propensities
 
 
 class Moments(NamedTuple):
@@ -30,7 +30,10 @@ def cross_fit(study: Study, estimand: Estimand, covariates: Sequence[Any]) -> tu
     learnt = learn_propensities(
         columns, study.arm.values, weights=weights, folds=study.folds, quick=True
     )
-    return nuisances.learn_study(study, columns, quick=True).means, learnt.for_weights(estimand)
+    means = nuisances.learn_study(study, columns, quick=True).means
+    if study.scale == "log":  # one row's extrapolated rate could make most of the residual variance
+        means = np.minimum(means, BEYOND_OWN_ROWS * np.quantile(means, 0.999, axis=0))
+    return means, learnt.for_weights(estimand)
 
 
 def moments(
