@@ -44,7 +44,7 @@ ON_TWO_FITS = {
         propensity, study.outcome, exposure=study.exposure
     ),
     "Liao-Zigler": lambda study, _, propensity: bci.liao_zigler(
-        propensity, study.outcome, exposure=study.exposure
+        propensity, study.outcome, exposure=study.exposure, se="least_squares"
     ),
     "tilting": lambda _, *fits: bci.entropic_tilting(*fits),
     "tilting, held": lambda _, *fits: bci.entropic_tilting(*fits, hold_propensity=True),
