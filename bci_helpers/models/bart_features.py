@@ -75,7 +75,10 @@ class Features:
         quantiles = np.quantile(columns, np.linspace(0, 1, RANKS), axis=0, method="lower")
         by_arm = pd.DataFrame(task.columns).groupby(arm)
         fixed_by_arm = (by_arm.min() == by_arm.max()).all()
-        is_score = [isinstance(recipe.name, str) and not recipe.beyond for recipe in recipes]
+        is_score = [
+            isinstance(each, Recipe) and isinstance(each.name, str) and not each.beyond
+            for each in recipes
+        ]
         return cls(
             cuts=[np.unique(each) for each in quantiles.T],
             surface=Surface(every, curves, terms, bumps, others=every[:0]),
