@@ -114,8 +114,11 @@ def test_the_stored_study_has_no_refusals_and_shows_what_the_tilt_gains():
     shipped = study.drop("reweighted only", level="method").sort_index()
     assert study["replicates"].min() >= 200 and not shipped["failures"].any()
     assert shipped.loc["mosquito_nets", "coverage"].between(0.92, 0.975).all()
-    # With the right propensity score the interval is conservative, as it keeps BART's width.
     hard = shipped.loc["kang_schafer"]
     assert (hard.loc["logistic", "bias"].abs() < hard.loc[("none", "untilted"), "bias"] / 2).all()
     assert (hard.loc["logistic", "coverage"] >= 0.92).all()
-    assert hard.loc[("BART", "tilted"), "coverage"] >= 0.9
+
+
+def test_the_stored_study_covers_with_a_propensity_score_of_trees():
+    study = bci.stored_study("tilting_bart").set_index(["design", "propensity", "method"])
+    assert study.loc[("kang_schafer", "BART", "tilted"), "coverage"] >= 0.9
