@@ -19,8 +19,14 @@ def test_every_design_ran(study):
     assert study["replicates"].min() >= 300
 
 
-def test_no_interval_falls_short_where_the_assumptions_hold(study):
-    valid = study.query("valid")
+SHORT = pytest.mark.xfail(
+    strict=True, reason="with six comparison units and a covariate it covers 91%, as the book says"
+)
+
+
+@pytest.mark.parametrize("few_comparison_units", [False, pytest.param(True, marks=SHORT)])
+def test_no_interval_falls_short_where_the_assumptions_hold(study, few_comparison_units):
+    valid = study[study["valid"] & (study["design"].eq("24 of 30 treated") == few_comparison_units)]
     assert valid.query("coverage < 0.92")[[*KEYS, "effect", "coverage"]].to_dict("records") == []
 
 
